@@ -1,0 +1,17 @@
+"""Quantization formats, and what it takes to declare one."""
+
+from qjax.formats.field import Field, bits_from, float16, float32, packed
+from qjax.formats.format import Format, Terms
+from qjax.formats.registry import names, register
+
+__all__ = [
+    "Field",
+    "Format",
+    "Terms",
+    "bits_from",
+    "float16",
+    "float32",
+    "names",
+    "packed",
+    "register",
+]

@@ -1,0 +1,116 @@
+"""A bit field of a block: where its values lie in a file, and where in the stored words."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax import lax
+
+QUAD = 4  # Weights whose codes share a word: one operand of a byte dot product.
+EACH_BYTE = 0x01010101
+
+
+def bits_from(starts: npt.ArrayLike, bits: int) -> np.ndarray:
+    """The source of values that take `bits` consecutive bits from each position in `starts`."""
+    return np.reshape(starts, (-1, 1)) + np.arange(bits)
+
+
+def packed(*, byte: int, count: int = 1, bits: int, run: int = 1) -> np.ndarray:
+    """The source of `count` values of `bits` bits each, from `byte` on, lowest bits first.
+
+    With `run`, the first `run` values take the lowest bits of `run` consecutive bytes, the next
+    `run` values the next bits of the same bytes, and so on until those bytes are full.
+    """
+    index = np.arange(count)
+    if run == 1:
+        return bits_from(8 * byte + bits * index, bits)
+    chunk, slot, place = np.unravel_index(index, (count, 8 // bits, run))
+    return bits_from(8 * (byte + chunk * run + place) + bits * slot, bits)
+
+
+def float16(bits: jax.Array) -> jax.Array:
+    """The float32 value of a field that holds a float16."""
+    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
+
+
+def float32(bits: jax.Array) -> jax.Array:
+    """The value of a field that holds a float32."""
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Field:
+    """Values of one width, spread evenly over the weights of a block.
+
+    Attributes:
+      name: the attribute under which `decode` finds it.
+      source: `[count, width]`: for each value, the position of each of its bits in the file's
+        block, lowest bit first. `packed` and `bits_from` make these.
+      signed: the file holds two's complement. Codes are unsigned, so the values are stored, and
+        reach `decode`, with half their range added.
+      per_row: the field occurs once, at the start of a row, and `source` counts from there.
+    """
+
+    name: str
+    source: np.ndarray
+    _: dataclasses.KW_ONLY
+    signed: bool = False
+    per_row: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.source.shape[0]
+
+    @property
+    def bits(self) -> int:
+        """The stored width: a power of two, so that unpacking is a shift and a mask."""
+        return 1 << (self.source.shape[1] - 1).bit_length()
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the stored words: int32, unless a whole block needs less."""
+        total = self.count * self.bits
+        return np.dtype(np.int32 if total >= 32 else np.uint16 if total == 16 else np.uint8)
+
+    @property
+    def words(self) -> int:
+        """Stored words for each block."""
+        return max(1, self.count * self.bits // 32)
+
+    def span(self, block_size: int) -> int:
+        """How many weights one unpacked item covers. Per-weight values unpack a quad at once."""
+        return max(QUAD, block_size // self.count)
+
+    def items_per_word(self, block_size: int) -> int:
+        return block_size // self.span(block_size) // self.words
+
+    def extract(self, word: jax.Array, slot: jax.Array | int, block_size: int) -> jax.Array:
+        """Item number `slot` of each stored `word`, as `decode` sees it. Elementwise."""
+        word = word.astype(jnp.int32)
+        if self.items_per_word(block_size) == 1:
+            return word
+        mask = (2**self.bits - 1) * (EACH_BYTE if self.count == block_size else 1)
+        return word >> slot * self.bits & mask
+
+    def shifts(self, block_size: int) -> np.ndarray:
+        """Where in its word each of the word's values starts."""
+        index = np.arange(self.count // self.words)
+        if self.count == block_size:
+            return index % QUAD * 8 + index // QUAD * self.bits
+        return index * self.bits
+
+    def check_fits(self, block_size: int) -> None:
+        per_weight = self.count == block_size
+        if block_size % self.count or (not per_weight and self.count > block_size // QUAD):
+            raise ValueError(
+                f"Field {self.name!r} has {self.count} values in a block of {block_size}. It needs "
+                "one for each weight, or one for each 4, 8, 16, ... weights."
+            )
+        if self.bits > (widest := 8 if per_weight else 32):
+            raise ValueError(
+                f"Field {self.name!r} has {self.source.shape[1]} bits a value; the limit is "
+                f"{widest}. Split it into several fields."
+            )

@@ -1,0 +1,196 @@
+"""What a format declares: its fields, where they lie in a file, and an elementwise decode.
+
+Everything else (packing, sizes, dequantization, the kernels) is derived from that.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from qjax.formats.field import QUAD, Field
+
+
+class Terms(NamedTuple):
+    """The parts of `weight = (scale * sub) * level - min_scale * submin`.
+
+    A term that a format lacks is None. `level` is `code - zero`, or `levels[code]`.
+
+    Attributes:
+      codes: int32 words whose four bytes are the unsigned codes of four consecutive weights.
+        Codes wider than a byte are a tuple of such words, lowest byte first.
+      scale: float32.
+      sub: an int32 in [-128, 255]. With it, `scale` is the same for the whole block.
+      min_scale: float32.
+      submin: an int32.
+    """
+
+    codes: jax.Array | tuple[jax.Array, ...]
+    scale: jax.Array | None = None
+    sub: jax.Array | None = None
+    min_scale: jax.Array | None = None
+    submin: jax.Array | None = None
+
+
+class Fields:
+    """What `decode` sees: each field as an attribute, at some quads of weights.
+
+    A quad is four consecutive weights. A field with a value for every weight comes as a word with
+    one value in each byte; any other comes as the one value that covers the quad. All are int32
+    arrays that broadcast together, in a shape that is the backend's choice.
+
+    Attributes:
+      quad: the position of each quad in its block.
+      lookup: maps indices to the words of the format's `codebook`.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, jax.Array],
+        quad: jax.Array,
+        lookup: Callable[[jax.Array], jax.Array],
+    ) -> None:
+        vars(self).update(values)
+        self.quad = quad
+        self.lookup = lookup
+
+    def __getattr__(self, name: str) -> jax.Array:
+        raise AttributeError(f"decode reads {name!r}, which is not among the format's fields.")
+
+
+class Transcoding(NamedTuple):
+    """For a file whose blocks are not plain bit fields: a rewriting into blocks that are.
+
+    Both functions map NumPy uint8 `[blocks, bytes]` to the same; `Field.source` refers to what
+    `expand` returns.
+    """
+
+    file_bytes: int
+    expand: Callable[[np.ndarray], np.ndarray]
+    contract: Callable[[np.ndarray], np.ndarray]
+
+
+# float32 weights [rows, blocks, block_size], and None or their importance [1, blocks, block_size]
+# -> each field's unsigned values, int32 [rows, blocks, count] ([rows, 1, count] if it is per row).
+Quantizer = Callable[[jax.Array, jax.Array | None], Mapping[str, jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Format:
+    """A quantization format.
+
+    Attributes:
+      name: a lower-case identifier.
+      block_size: weights in a block; a power of two from 32 to 256.
+      fields: the bit fields, which together cover each bit of a block once.
+      decode: an elementwise function from `Fields` to `Terms`.
+      max_code: the largest code that `decode` can give.
+      zero: the code that stands for 0.
+      levels: what the codes stand for, if not `code - zero`: a table with an entry for each
+        code, or an elementwise function from int32 codes to float32.
+      codebook: the int32 table behind `Fields.lookup`.
+      quantize: chooses the fields' values for given weights.
+      any_length: whether a row may end within a block.
+      transcoding: see `Transcoding`.
+      ggml_type: the type id in a GGUF file.
+    """
+
+    name: str
+    block_size: int
+    fields: Sequence[Field]
+    decode: Callable[[Fields], Terms]
+    max_code: int
+    zero: int = 0
+    levels: Sequence[float] | Callable[[jax.Array], jax.Array] | None = None
+    codebook: np.ndarray | None = None
+    quantize: Quantizer | None = None
+    any_length: bool = False
+    transcoding: Transcoding | None = None
+    ggml_type: int | None = None
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier() or self.name != self.name.lower():
+            raise ValueError(f"A format's name must be a lower-case identifier, not {self.name!r}.")
+        if self.block_size not in (32, 64, 128, 256):
+            raise ValueError(
+                f"{self.name}: block_size must be 32, 64, 128 or 256, not {self.block_size}. "
+                "For smaller blocks, declare several as one, with a scale field of count > 1."
+            )
+        names = [field.name for field in self.fields]
+        if len({*names, "quad", "lookup"}) != len(names) + 2:
+            raise ValueError(
+                f"{self.name}: fields need distinct names, other than 'quad' and 'lookup': {names}."
+            )
+        if isinstance(self.levels, Sequence) and len(self.levels) != self.max_code + 1:
+            raise ValueError(
+                f"{self.name}: max_code={self.max_code} needs {self.max_code + 1} levels, "
+                f"not {len(self.levels)}."
+            )
+        for field in self.fields:
+            field.check_fits(self.block_size)
+        self._check_lossless(self.block_fields)
+        if self.row_fields:
+            self._check_lossless(self.row_fields)
+
+    def _check_lossless(self, fields: Sequence[Field]) -> None:
+        uses = np.bincount(np.concatenate([field.source.ravel() for field in fields]))
+        uses = np.pad(uses, (0, -len(uses) % 8))
+        if (faults := np.flatnonzero(uses != 1)).size:
+            byte, bit = divmod(int(faults[0]), 8)
+            raise ValueError(
+                f"{self.name}: bit {bit} of byte {byte} belongs to {uses[faults[0]]} fields. "
+                "Each bit must belong to exactly one."
+            )
+
+    @property
+    def block_fields(self) -> list[Field]:
+        return [field for field in self.fields if not field.per_row]
+
+    @property
+    def row_fields(self) -> list[Field]:
+        return [field for field in self.fields if field.per_row]
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of a block in a file."""
+        if self.transcoding:
+            return self.transcoding.file_bytes
+        return sum(field.source.size for field in self.block_fields) // 8
+
+    @property
+    def header_bytes(self) -> int:
+        """The size of the per-row fields, which come before a row's blocks."""
+        return sum(field.source.size for field in self.row_fields) // 8
+
+    def fits(self, k: int) -> bool:
+        """Whether a row can hold `k` weights."""
+        return k > 0 and (self.any_length or k % self.block_size == 0)
+
+    def row_bytes(self, k: int) -> int:
+        """The size in a file of a row of `k` weights."""
+        return self.header_bytes - (-k * self.block_bytes // self.block_size)
+
+    @functools.cached_property
+    def group_size(self) -> int:
+        """How many consecutive weights share all their scales and minimums."""
+        spans = {field.name: field.span(self.block_size) for field in self.fields}
+
+        def scales(values: dict[str, jax.Array], quad: jax.Array) -> list[Any]:
+            return list(self.decode(Fields(values, quad, lambda index: index))[1:])
+
+        # Each span gets an axis of its own, so a term's shape tells which spans it depends on.
+        axes = sorted({*spans.values(), QUAD})
+
+        def probe(span: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct([1 + (span == axis) for axis in axes], np.int32)
+
+        terms = jax.eval_shape(scales, jax.tree.map(probe, spans), probe(QUAD))
+        shape = np.broadcast_shapes((1,) * len(axes), *(t.shape for t in jax.tree.leaves(terms)))
+        varying = [span for span, size in zip(axes, shape, strict=True) if size > 1]
+        return min(varying, default=self.block_size)
+
+    def __repr__(self) -> str:
+        return f"Format({self.name!r})"

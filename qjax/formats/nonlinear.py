@@ -1,0 +1,78 @@
+"""Four-bit formats whose 16 levels are unevenly spaced: IQ4 and the two FP4 formats."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.formats.field import Field, float16, float32, packed
+from qjax.formats.format import Format, Terms
+
+_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# E2M1 values, doubled to make them integers. The scales are halved to match.
+_FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+
+def _half_e8m0(exponent: jax.Array) -> jax.Array:
+    """2 ** (exponent - 128), with the two subnormal results flushed to zero."""
+    return float32(jnp.maximum(exponent - 1, 0) << 23)
+
+
+def _half_ue4m3(bits: jax.Array) -> jax.Array:
+    # The bits of an E4M3 number, moved to the top of a float16, read as 2 ** -8 times its value.
+    return float16(jnp.where(bits == 0x7F, 0, bits & 0x7F) << 7) * 128
+
+
+IQ4_NL = Format(
+    name="iq4_nl",
+    ggml_type=20,
+    block_size=32,
+    fields=(
+        Field("d", packed(byte=0, bits=16)),
+        Field("codes", packed(byte=2, count=32, bits=4, run=16)),
+    ),
+    decode=lambda f: Terms(f.codes, float16(f.d)),
+    max_code=15,
+    levels=_IQ4_LEVELS,
+)
+
+IQ4_XS = Format(
+    name="iq4_xs",
+    ggml_type=23,
+    block_size=256,
+    fields=(
+        Field("d", packed(byte=0, bits=16)),
+        Field("sub", np.hstack([packed(byte=4, count=8, bits=4), packed(byte=2, count=8, bits=2)])),
+        Field("codes", packed(byte=8, count=256, bits=4, run=16)),
+    ),
+    decode=lambda f: Terms(f.codes, float16(f.d), f.sub - 32),
+    max_code=15,
+    levels=_IQ4_LEVELS,
+)
+
+MXFP4 = Format(
+    name="mxfp4",
+    ggml_type=39,
+    block_size=32,
+    fields=(
+        Field("exponent", packed(byte=0, bits=8)),
+        Field("codes", packed(byte=1, count=32, bits=4, run=16)),
+    ),
+    decode=lambda f: Terms(f.codes, _half_e8m0(f.exponent)),
+    max_code=15,
+    levels=_FP4_LEVELS,
+)
+
+NVFP4 = Format(
+    name="nvfp4",
+    ggml_type=40,
+    block_size=64,
+    fields=(
+        Field("d", packed(byte=0, count=4, bits=8)),
+        Field("codes", packed(byte=4, count=64, bits=4, run=8)),
+    ),
+    decode=lambda f: Terms(f.codes, _half_ue4m3(f.d)),
+    max_code=15,
+    levels=_FP4_LEVELS,
+)
+
+FORMATS = (IQ4_NL, IQ4_XS, MXFP4, NVFP4)

@@ -1,0 +1,59 @@
+"""Formats by name."""
+
+import copyreg
+import difflib
+
+from qjax.formats import grids, k_quants, legacy, nonlinear, rowwise, ternary
+from qjax.formats.format import Format
+
+_FORMATS = {
+    format.name: format
+    for family in (legacy, k_quants, nonlinear, grids, ternary, rowwise)
+    for format in family.FORMATS
+}
+
+
+def names() -> tuple[str, ...]:
+    """The names of all formats, registered ones included."""
+    return tuple(_FORMATS)
+
+
+def register(format: Format) -> Format:
+    """Makes a format known by its name to every function and backend, and returns it."""
+    if not isinstance(format, Format):
+        raise TypeError(f"register takes a qjax.formats.Format, not {type(format).__name__}.")
+    if _FORMATS.setdefault(format.name, format) is not format:
+        raise ValueError(
+            f"Another format is already named {format.name!r}. Checkpoints and tuning results "
+            "know a format by its name alone, so choose a new one."
+        )
+    return format
+
+
+def get(format: str | Format) -> Format:
+    """The format of a name, in any case."""
+    if isinstance(format, Format):
+        return register(format)
+    if not isinstance(format, str):
+        raise TypeError(f"A format is given by its name, such as 'q4_k', not by {format!r}.")
+    if format.lower() in _FORMATS:
+        return _FORMATS[format.lower()]
+    guess = difflib.get_close_matches(format.lower(), _FORMATS, n=1)
+    hint = f" Did you mean {guess[0]!r}?" if guess else ""
+    raise ValueError(f"Unknown format {format!r}.{hint} The formats are {', '.join(_FORMATS)}.")
+
+
+def check_row_length(format: Format, k: int) -> None:
+    """Raises unless rows of `k` weights fit `format`."""
+    if k <= 0:
+        raise ValueError(f"A row needs at least one weight, but K = {k}.")
+    if not format.fits(k):
+        fitting = ", ".join(name for name, other in _FORMATS.items() if other.fits(k))
+        raise ValueError(
+            f"K = {k} is not a whole number of {format.name} blocks of {format.block_size}. Pad K "
+            f"to {k + -k % format.block_size}, or use a format that fits: {fitting}."
+        )
+
+
+# A declaration holds functions, so it is pickled and copied by name.
+copyreg.pickle(Format, lambda format: (get, (format.name,)))

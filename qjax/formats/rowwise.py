@@ -1,0 +1,52 @@
+"""Formats for rows of any length: integers with a scale for each row, and 16-bit floats."""
+
+from qjax.formats.field import Field, float16, float32, packed
+from qjax.formats.format import Format, Terms
+
+_SCALE = Field("scale", packed(byte=0, bits=32), per_row=True)
+_HALVES = packed(byte=0, count=32, bits=16)
+_BYTES = (Field("low", _HALVES[:, :8]), Field("high", _HALVES[:, 8:]))
+
+INT8 = Format(
+    name="int8",
+    block_size=32,
+    fields=(_SCALE, Field("codes", packed(byte=0, count=32, bits=8), signed=True)),
+    decode=lambda f: Terms(f.codes, float32(f.scale)),
+    max_code=255,
+    zero=128,
+    any_length=True,
+)
+
+INT4 = Format(
+    name="int4",
+    block_size=32,
+    fields=(_SCALE, Field("codes", packed(byte=0, count=32, bits=4), signed=True)),
+    decode=lambda f: Terms(f.codes, float32(f.scale)),
+    max_code=15,
+    zero=8,
+    any_length=True,
+)
+
+BF16 = Format(
+    name="bf16",
+    ggml_type=30,
+    block_size=32,
+    fields=_BYTES,
+    decode=lambda f: Terms((f.low, f.high)),
+    max_code=0xFFFF,
+    levels=lambda code: float32(code << 16),
+    any_length=True,
+)
+
+F16 = Format(
+    name="f16",
+    ggml_type=1,
+    block_size=32,
+    fields=_BYTES,
+    decode=lambda f: Terms((f.low, f.high)),
+    max_code=0xFFFF,
+    levels=float16,
+    any_length=True,
+)
+
+FORMATS = (INT8, INT4, BF16, F16)

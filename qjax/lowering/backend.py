@@ -1,0 +1,68 @@
+"""What every backend provides."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+import jax
+
+from qjax.pallas.problem import Config, Problem, given
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """What a computation is being lowered for, which need not be present.
+
+    Attributes:
+      platform: as JAX's lowering names it: "cpu", "cuda", "rocm", "tpu", "mps", ...
+      kind: the model, such as "NVIDIA H100 80GB HBM3"; empty if unknown.
+      exporting: the result leaves this process, through `jax.export`.
+    """
+
+    platform: str
+    kind: str = ""
+    exporting: bool = False
+
+
+class Backend(Protocol):
+    """A module that runs a `Problem`."""
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        """Why this backend cannot run the problem there, or None if it can."""
+
+    def configure(self, problem: Problem, device: Device, config: Config) -> Config:
+        """`config` with defaults for what it leaves open. Raises ValueError if it is invalid."""
+
+    def candidates(self, problem: Problem, device: Device) -> Iterable[Config]:
+        """Configs that are worth timing, the most promising first."""
+
+    def run(
+        self,
+        problem: Problem,
+        device: Device,
+        config: Config,
+        x: jax.Array,
+        ids: jax.Array,
+        words: Mapping[str, jax.Array],
+    ) -> jax.Array:
+        """Traces the product, with a config that came from `configure`."""
+
+
+def with_defaults(backend: str, config: Config, **defaults: int) -> Config:
+    """`config` over `defaults`, which name all the fields that the backend uses."""
+    chosen = given(config)
+    if unused := sorted(chosen.keys() - defaults.keys()):
+        raise ValueError(
+            f"The {backend} backend has no use for {', '.join(unused)} in this product. "
+            f"Set only {', '.join(defaults)}."
+        )
+    return Config(**defaults | chosen)
+
+
+def check_multiple(backend: str, config: Config, name: str, unit: int, reason: str) -> None:
+    """Raises unless the field `name` is a multiple of `unit`."""
+    if (value := getattr(config, name)) % unit:
+        raise ValueError(
+            f"The {backend} backend needs {name} to be a multiple of {unit} ({reason}), "
+            f"not {value}."
+        )

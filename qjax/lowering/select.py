@@ -1,0 +1,51 @@
+"""Which backend and config run a problem on a device."""
+
+import dataclasses
+import importlib
+from collections.abc import Mapping
+from typing import cast
+
+from qjax.lowering.backend import Backend, Device
+from qjax.pallas.problem import Config, Problem
+
+# In order of preference. Every problem has "xla", so those after it run only by name.
+BACKENDS = ("cpu", "triton", "xla", "mosaic", "interpret")
+
+
+def load(name: str) -> Backend:
+    """The backend's module, imported on first use since some are slow to import."""
+    return cast(Backend, importlib.import_module(f"qjax.lowering.{name}"))
+
+
+def check_name(name: str | None) -> None:
+    if name is not None and name not in BACKENDS:
+        raise ValueError(f"Unknown backend {name!r}. Use one of {', '.join(BACKENDS)}, or None.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The backend and config that run."""
+
+    backend: str
+    config: Config
+
+
+def choose(problem: Problem, device: Device, backend: str | None, config: Config | None) -> Choice:
+    """The named backend, or else the first that can run the problem, with a complete config."""
+    if backend is None:
+        backend = next(name for name in BACKENDS if not load(name).refusal(problem, device))
+    elif reason := load(backend).refusal(problem, device):
+        raise ValueError(
+            f"The {backend} backend cannot run here: {reason}. Leave backend=None to get "
+            f"{choose(problem, device, None, None).backend!r}."
+        )
+    return Choice(backend, load(backend).configure(problem, device, config or Config()))
+
+
+def reasons_against(problem: Problem, device: Device, chosen: str) -> Mapping[str, str]:
+    """Why each other backend does not run."""
+    return {
+        name: load(name).refusal(problem, device) or f"could run; ask with backend={name!r}"
+        for name in BACKENDS
+        if name != chosen
+    }

@@ -1,0 +1,1 @@
+"""The kernels and their steps, for any format."""

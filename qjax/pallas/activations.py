@@ -1,0 +1,26 @@
+"""The roundings of x that `activations=` names."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+INT8_MAX = 127
+_SMALLEST_PEAK = 1e-35  # Below it, the scale would be subnormal and its inverse overflow.
+
+
+def int8_codes(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Symmetric int8 codes (as floats) of float32 `x`, and a scale for its last axis.
+
+    A NaN or an infinity ends up in the scale, from where it reaches every product.
+    """
+    peak = jnp.max(jnp.abs(x), axis=-1, keepdims=True)
+    peak = jnp.maximum(peak, _SMALLEST_PEAK)
+    codes = lax.round(x * (INT8_MAX / peak), lax.RoundingMethod.TO_NEAREST_EVEN)
+    return codes, peak * (1 / INT8_MAX)
+
+
+def round_to_int8(x: jax.Array, block_size: int) -> jax.Array:
+    """The float32 values that x stands for with an int8 scale for each block of the weights."""
+    blocks = x.astype(jnp.float32).reshape(*x.shape[:-1], x.shape[-1] // block_size, block_size)
+    codes, scale = int8_codes(blocks)
+    return (codes * scale).reshape(x.shape)

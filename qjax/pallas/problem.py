@@ -1,0 +1,87 @@
+"""What a kernel is asked to compute, and the sizes with which it does so."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from qjax.formats.format import Format
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """One grouped product: `y[g] = x[g] @ w[ids[g]].T`, in float32.
+
+    A plain matmul is one group. A view of a stack, a batch of weights and a mixture of experts
+    differ only in their ids, so no weight is ever sliced or copied.
+
+    The operands are x `[groups, m, k]`, int32 ids `[groups]`, and each field's words
+    `[matrices, n / TILE, words along K, TILE]`; y is `[groups, m, n]`. No size is zero. Ids past
+    the end are clamped. A negative id marks a group whose result is unused and may be anything.
+
+    Attributes:
+      n: stored rows, a whole number of tiles.
+      k: stored columns, a whole number of blocks.
+      dtype: the type of x.
+      int8: x is first rounded to int8, as `activations.round_to_int8` defines.
+      precise: float32 products are asked for, even where a narrower type is the default.
+      transposed: the backward product instead, `y[g] = x[g] @ w[ids[g]]`, from n columns to k.
+    """
+
+    format: Format
+    matrices: int
+    groups: int
+    m: int
+    n: int
+    k: int
+    dtype: np.dtype[Any]
+    int8: bool = False
+    precise: bool = False
+    transposed: bool = False
+
+    @property
+    def blocks(self) -> int:
+        """Blocks in a row."""
+        return self.k // self.format.block_size
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Config:
+    """How a kernel divides its work. A field left as None gets the backend's default.
+
+    A backend refuses a field that it has no use for.
+
+    Attributes:
+      block_m: rows of x in one program.
+      block_n: rows of w in one program.
+      block_k: columns that are decoded at once.
+      subgroup_size: lanes that work in step: a CPU's vector, a GPU's warp.
+      tile_m: rows of x whose sums are in registers together.
+      split_k: programs that share one sum over K.
+      num_warps: subgroups in one program.
+      num_stages: depth of the pipeline of loads.
+      num_threads: the most threads to use.
+    """
+
+    block_m: int | None = None
+    block_n: int | None = None
+    block_k: int | None = None
+    subgroup_size: int | None = None
+    tile_m: int | None = None
+    split_k: int | None = None
+    num_warps: int | None = None
+    num_stages: int | None = None
+    num_threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in given(self).items():
+            if type(value) is not int or value < 1:
+                raise ValueError(f"Config's {name} must be a positive int or None, not {value!r}.")
+
+    def __repr__(self) -> str:
+        return f"Config({', '.join(f'{name}={value}' for name, value in given(self).items())})"
+
+
+def given(config: Config) -> dict[str, int]:
+    """The fields of `config` that are set."""
+    return {name: value for name, value in vars(config).items() if value is not None}
