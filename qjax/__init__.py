@@ -2,6 +2,7 @@
 
 from qjax import formats
 from qjax._qmatmul import qmatmul
+from qjax._quantize import fake_quantize, quantize
 from qjax.formats.convert import dequantize, from_bytes, to_bytes
 from qjax.formats.qarray import QArray, is_qarray
 from qjax.pallas.problem import Config
@@ -10,9 +11,11 @@ __all__ = [
     "Config",
     "QArray",
     "dequantize",
+    "fake_quantize",
     "formats",
     "from_bytes",
     "is_qarray",
     "qmatmul",
+    "quantize",
     "to_bytes",
 ]

@@ -4,6 +4,7 @@ import numpy as np
 
 from qjax.formats.field import Field, float16, packed
 from qjax.formats.format import Format, Terms
+from qjax.formats.quantizers import scalar
 
 
 def _six_bit_values(byte: int, nibble: int) -> np.ndarray:
@@ -58,6 +59,7 @@ Q4_K = Format(
     fields=(*_SCALES_AND_MINIMUMS, Field("codes", packed(byte=16, count=256, bits=4, run=32))),
     decode=lambda f: Terms(f.codes, float16(f.d), f.sub, float16(f.dmin), f.submin),
     max_code=15,
+    quantize=scalar.q4_k,
 )
 
 Q5_K = Format(
@@ -86,6 +88,7 @@ Q6_K = Format(
     decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), f.sub - 128),
     max_code=63,
     zero=32,
+    quantize=scalar.q6_k,
 )
 
 FORMATS = (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)

@@ -2,6 +2,7 @@
 
 from qjax.formats.field import Field, float16, packed
 from qjax.formats.format import Format, Terms
+from qjax.formats.quantizers import rounding, scalar
 
 _D = Field("d", packed(byte=0, bits=16))
 _M = Field("m", packed(byte=2, bits=16))
@@ -19,6 +20,7 @@ Q4_0 = Format(
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=15,
     zero=8,
+    quantize=scalar.legacy(4, False),
 )
 
 Q4_1 = Format(
@@ -28,6 +30,7 @@ Q4_1 = Format(
     fields=(_D, _M, _nibbles(4)),
     decode=lambda f: Terms(f.codes, float16(f.d), min_scale=-float16(f.m)),
     max_code=15,
+    quantize=scalar.legacy(4, True),
 )
 
 Q5_0 = Format(
@@ -38,6 +41,7 @@ Q5_0 = Format(
     decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d)),
     max_code=31,
     zero=16,
+    quantize=scalar.legacy(5, False),
 )
 
 Q5_1 = Format(
@@ -47,6 +51,7 @@ Q5_1 = Format(
     fields=(_D, _M, Field("high", packed(byte=4, count=32, bits=1)), _nibbles(8)),
     decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), min_scale=-float16(f.m)),
     max_code=31,
+    quantize=scalar.legacy(5, True),
 )
 
 Q8_0 = Format(
@@ -57,6 +62,7 @@ Q8_0 = Format(
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=255,
     zero=128,
+    quantize=rounding.signed_bytes,
 )
 
 Q1_0 = Format(

@@ -1,0 +1,1 @@
+"""The quantizers: one way of choosing scales and codes for each family of formats."""
