@@ -1,6 +1,8 @@
 """Quantized matmul for JAX."""
 
 from qjax import formats
+from qjax._gguf.load import load_gguf
+from qjax._gguf.save import save_gguf
 from qjax._qmatmul import qmatmul
 from qjax._quantize import fake_quantize, quantize
 from qjax.formats.convert import dequantize, from_bytes, to_bytes
@@ -15,7 +17,9 @@ __all__ = [
     "formats",
     "from_bytes",
     "is_qarray",
+    "load_gguf",
     "qmatmul",
     "quantize",
+    "save_gguf",
     "to_bytes",
 ]

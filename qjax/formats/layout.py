@@ -42,7 +42,7 @@ def unpack_bytes(format: Format, raw: np.ndarray, k: int) -> dict[str, np.ndarra
     matrices, n, _ = raw.shape
     blocks = -(-k // format.block_size)
     stored = {
-        field.name: _aligned_empty(
+        field.name: aligned_empty(
             (matrices, tiles_for(n), (1 if field.per_row else blocks) * field.words, TILE),
             field.dtype,
         )
@@ -94,7 +94,7 @@ def _chunks(matrices: int, n: int, blocks: int) -> list[tuple[int, slice, slice]
     ]
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
