@@ -1,6 +1,6 @@
 """Quantized matmul for JAX."""
 
-from qjax import formats
+from qjax import formats, testing
 from qjax._gguf.load import load_gguf
 from qjax._gguf.save import save_gguf
 from qjax._qmatmul import qmatmul
@@ -21,5 +21,6 @@ __all__ = [
     "qmatmul",
     "quantize",
     "save_gguf",
+    "testing",
     "to_bytes",
 ]
