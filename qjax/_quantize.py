@@ -16,7 +16,7 @@ from qjax.formats.convert import dequantize
 from qjax.formats.decode import decode_rows
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE, pack_values, tiles_for
-from qjax.formats.qarray import QArray, Structure, matrices
+from qjax.formats.qarray import QArray, Structure, matrix_ids, stored_matrices
 
 _CHUNK_WEIGHTS = 1 << 17  # Quantized at once, so that a search's temporaries stay in cache.
 _SAFE_MAGNITUDE = float(np.finfo(np.float16).max)  # Smaller weights overflow no format's scale.
@@ -194,7 +194,7 @@ def _dense_tiles(weights: jax.Array) -> tuple[int, _TileReader]:
 
 def _stored_tiles(weights: QArray) -> tuple[int, _TileReader]:
     """The number of tiles in a matrix, and their reader."""
-    words, ids = matrices(weights)
+    words, ids = stored_matrices(weights), matrix_ids(weights)
 
     def read(matrix: jax.Array, tile: jax.Array) -> jax.Array:
         stored = _take(ids.ravel(), matrix)
