@@ -1,10 +1,18 @@
 """Quantized matmul for JAX."""
 
-from qjax import formats, testing
+from qjax import (
+    _operators,  # noqa: F401 (gives QArray its operators)
+    formats,
+    testing,
+)
+from qjax._explain import explain
 from qjax._gguf.load import load_gguf
 from qjax._gguf.save import save_gguf
+from qjax._options import options
 from qjax._qmatmul import qmatmul
 from qjax._quantize import fake_quantize, quantize
+from qjax._stack import stack
+from qjax._take import take
 from qjax.formats.convert import dequantize, from_bytes, to_bytes
 from qjax.formats.qarray import QArray, is_qarray
 from qjax.pallas.problem import Config
@@ -13,14 +21,18 @@ __all__ = [
     "Config",
     "QArray",
     "dequantize",
+    "explain",
     "fake_quantize",
     "formats",
     "from_bytes",
     "is_qarray",
     "load_gguf",
+    "options",
     "qmatmul",
     "quantize",
     "save_gguf",
+    "stack",
+    "take",
     "testing",
     "to_bytes",
 ]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax import lax
+from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir
 
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
@@ -19,7 +20,12 @@ from qjax.pallas.problem import Config, Problem
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Request:
-    """What a caller fixes about a product, apart from its operands. See `Problem`."""
+    """What a caller fixes about a product, apart from its operands. See `Problem`.
+
+    Attributes:
+      tuning: whether tuning results may supply the config.
+      generation: of those results, so that JAX's caches hold no lowering from older ones.
+    """
 
     format: Format
     int8: bool = False
@@ -27,10 +33,25 @@ class Request:
     transposed: bool = False
     backend: str | None = None
     config: Config | None = None
+    tuning: bool = True
+    generation: int = 0
 
 
 # Operands: x, ids, and the words of each field in the format's order, as `Problem` describes.
 product_p = Primitive("qmatmul")
+
+
+def product(x: jax.Array, ids: Any, *words: jax.Array, request: Request) -> jax.Array:
+    """Binds `product_p`."""
+    # In shard_map, it is the transpose of this cast that sums a gradient over the devices.
+    operands = (x, ids, *words)
+    varying = [jax.typeof(a).manual_axis_type.varying for a in operands]
+    union = frozenset().union(*varying)
+    cast = [
+        lax.pcast(a, tuple(sorted(union - axes, key=str)), to="varying")
+        for a, axes in zip(operands, varying, strict=True)
+    ]
+    return product_p.bind(*cast, request=request)
 
 
 def problem_of(request: Request, x: Any, words: Sequence[Any]) -> Problem:
@@ -52,11 +73,44 @@ def problem_of(request: Request, x: Any, words: Sequence[Any]) -> Problem:
     )
 
 
+def is_empty(problem: Problem) -> bool:
+    """Whether there is nothing to compute, and so no backend is asked."""
+    return 0 in (problem.matrices, problem.groups, problem.m, problem.n)
+
+
+def products_in(jaxpr: Jaxpr) -> Iterator[tuple[Request, Problem]]:
+    """Every product that `jaxpr` reaches, however deeply nested."""
+    for equation in jaxpr.eqns:
+        if equation.primitive is product_p:
+            x, _, *words = (variable.aval for variable in equation.invars)
+            request = equation.params["request"]
+            yield request, problem_of(request, x, words)
+        for inner in jaxprs_in_params(equation.params):
+            yield from products_in(inner)
+
+
+def choice_for(request: Request, problem: Problem, device: Device) -> select.Choice:
+    """The backend and config that run a product."""
+    return select.choose(problem, device, request.backend, request.config, tuning=request.tuning)
+
+
+def device_for(platform: str, *, exporting: bool = False) -> Device:
+    """The device that the current mesh describes, or else this process's own on `platform`."""
+    described = jax.sharding.get_abstract_mesh().abstract_device
+    family = "gpu" if platform in ("cuda", "rocm") else platform
+    if described is not None and described.platform in (platform, family):
+        return Device(platform, described.device_kind, exporting)
+    try:
+        return Device(platform, jax.local_devices(backend=platform)[0].device_kind, exporting)
+    except RuntimeError:  # Lowering for a platform that is not here.
+        return Device(platform, exporting=exporting)
+
+
 @product_p.def_abstract_eval
 def _result_type(x: Any, ids: Any, *words: Any, request: Request) -> Any:
     problem = problem_of(request, x, words)
     columns = problem.k if problem.transposed else problem.n
-    return jax.core.ShapedArray((problem.groups, problem.m, columns), jnp.float32)
+    return x.update(shape=(problem.groups, problem.m, columns), dtype=jnp.float32, weak_type=False)
 
 
 @product_p.def_impl
@@ -65,23 +119,73 @@ def _run_eagerly(*operands: jax.Array, request: Request) -> jax.Array:
     return product_p.bind(*operands, request=request)
 
 
+def _tangent(dx: jax.Array, x: jax.Array, *weights: jax.Array, request: Request) -> jax.Array:
+    if request.int8:  # Straight through the rounding, and so by another kernel than config's.
+        request = dataclasses.replace(request, int8=False, config=None)
+    return product(dx, *weights, request=request)
+
+
+def _transpose(dy: Any, x: Any, *weights: jax.Array, request: Request) -> list[Any]:
+    request = dataclasses.replace(
+        request, int8=False, transposed=not request.transposed, config=None
+    )
+    dx = None if type(dy) is ad.Zero else product(dy, *weights, request=request)
+    return [dx if dx is None else dx.astype(x.aval.dtype), *(None for _ in weights)]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -> Any:
+    y = product(*primals, request=request)
+    return y, _tangent(ad.instantiate_zeros(tangents[0]), *primals, request=request)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, request: Request) -> Any:
+    """A batch of x alone becomes more rows. Any other becomes more groups."""
+    (x, ids, *words), (x_axis, ids_axis, *word_axes) = operands, axes
+    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
+    same_words = all(axis is None for axis in word_axes)
+    if same_words and ids_axis is None:
+        assert x_axis is not None
+        x = jnp.moveaxis(x, x_axis, 1)
+        y = product(lax.collapse(x, 1, 3), ids, *words, request=request)
+        return y.reshape(*x.shape[:3], y.shape[-1]), 1
+
+    x, ids = batching.bdim_at_front(x, x_axis, size), batching.bdim_at_front(ids, ids_axis, size)
+    if not same_words:
+        words = [batching.bdim_at_front(*pair, size) for pair in zip(words, word_axes, strict=True)]
+        matrices = words[0].shape[1]
+        first = lax.broadcasted_iota(jnp.int32, ids.shape, 0) * matrices
+        ids = jnp.where(ids < 0, ids, first + jnp.minimum(ids, matrices - 1))
+        words = [lax.collapse(a, 0, 2) for a in words]
+    y = product(lax.collapse(x, 0, 2), ids.ravel(), *words, request=request)
+    return y.reshape(*x.shape[:3], y.shape[-1]), 0
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> Any:
     module = ctx.module_context
-    device = Device(
-        platform=(ctx.platforms or module.platforms)[0],
-        exporting=module.lowering_parameters.for_export,
-    )
+    platforms = ctx.platforms or module.platforms
 
-    def run(x: jax.Array, ids: jax.Array, *words: jax.Array) -> jax.Array:
+    def run_on(platform: str, x: jax.Array, ids: jax.Array, *words: jax.Array) -> jax.Array:
         problem = problem_of(request, x, words)
-        if 0 in (problem.matrices, problem.groups, problem.m, problem.n):
-            return jnp.zeros(_result_type(x, ids, *words, request=request).shape, jnp.float32)
-        choice = select.choose(problem, device, request.backend, request.config)
+        if is_empty(problem):
+            return jnp.zeros(ctx.avals_out[0].shape, jnp.float32)
+        device = device_for(platform, exporting=module.lowering_parameters.for_export)
+        choice = choice_for(request, problem, device)
         named = {field.name: a for field, a in zip(problem.format.fields, words, strict=True)}
         return select.load(choice.backend).run(problem, device, choice.config, x, ids, named)
 
-    return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+    def run(*operands: jax.Array) -> jax.Array:
+        branches = {platform: functools.partial(run_on, platform) for platform in platforms}
+        if len(platforms) == 1:
+            return branches[platforms[0]](*operands)
+        return lax.platform_dependent(*operands, default=None, **branches)
+
+    # A backend sees one device's arrays, and need not know how they vary over a mesh.
+    local = [jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
+    return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=local), *operands)
 
 
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose
+batching.primitive_batchers[product_p] = _batch
 # One rule for all platforms, because registering one for an absent plugin raises.
 mlir.register_lowering(product_p, _lower)

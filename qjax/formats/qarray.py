@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -143,6 +143,9 @@ class QArray:
 
         @property
         def T(self) -> Any: ...
+        @property
+        def mT(self) -> Any: ...
+        def __iter__(self) -> Iterator[Any]: ...
         def __getitem__(self, index: Any) -> Any: ...
         def __matmul__(self, other: Any) -> jax.Array: ...
 
@@ -152,30 +155,39 @@ def is_qarray(leaf: Any) -> bool:
     return isinstance(leaf, QArray)
 
 
-def matrices(w: QArray) -> tuple[dict[str, jax.Array], jax.Array]:
-    """All stored matrices as one stack, and which of them each matrix of `w` is.
+def stored_matrices(w: QArray) -> dict[str, jax.Array]:
+    """All the matrices under `w` as one stack: each field as `[E, tiles, words, TILE]`.
 
-    Returns each field as `[E, tiles, words, TILE]`, and int32 ids of shape `w.shape[:-2]`. No
-    weight is copied, which is what makes a view cheap.
+    No weight is copied, which is what makes a view cheap.
     """
+    return {
+        name: jnp.reshape(a, (math.prod(a.shape[:-3]), *a.shape[-3:]))
+        for name, a in w._words.items()
+    }
+
+
+def matrix_ids(w: QArray) -> jax.Array | np.ndarray:
+    """Which of `stored_matrices` each matrix of `w` is: int32, of shape `w.shape[:-2]`."""
     leading = w.shape[:-2]
-    stored = w._words[w.format.fields[0].name].shape[:-3]
-    words = {name: a.reshape(math.prod(stored), *a.shape[-3:]) for name, a in w._words.items()}
-    if not w._structure.indexed_axes:
-        return words, jnp.arange(math.prod(leading), dtype=jnp.int32).reshape(leading)
+    if not w._structure.indexed_axes:  # A constant, where an iota would be computed at each call.
+        return np.arange(math.prod(leading), dtype=np.int32).reshape(leading)
+    if not leading:
+        return jnp.asarray(w._index)
+    outer = np.ndim(w._index)
+    stored = w._words[w.format.fields[0].name].shape
+    choices = math.prod(stored[outer : outer + w._structure.indexed_axes])
+    visible = math.prod(leading[outer:])
     index = jnp.reshape(w._index, (-1, 1))
-    choices = math.prod(stored[np.ndim(w._index) :][: w._structure.indexed_axes])
-    visible = math.prod(leading[np.ndim(w._index) :])
-    first = (jnp.arange(len(index), dtype=jnp.int32)[:, np.newaxis] * choices + index) * visible
-    return words, (first + jnp.arange(visible, dtype=jnp.int32)[np.newaxis]).reshape(leading)
+    first = (np.arange(len(index), dtype=np.int32)[:, np.newaxis] * choices + index) * visible
+    return (first + np.arange(visible, dtype=np.int32)[np.newaxis]).reshape(leading)
 
 
 def materialize(w: QArray) -> QArray:
     """`w`, copied out of its stack if it is a view."""
     if not w._structure.indexed_axes:
         return w
-    words, ids = matrices(w)
-    picked = {name: jnp.take(a, ids, axis=0, mode="clip") for name, a in words.items()}
+    ids = matrix_ids(w)
+    picked = {name: jnp.take(a, ids, axis=0, mode="clip") for name, a in stored_matrices(w).items()}
     return QArray(dataclasses.replace(w._structure, indexed_axes=0), picked)
 
 

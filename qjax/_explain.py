@@ -1,0 +1,75 @@
+"""explain: what a call of qmatmul would run."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from qjax._primitive import choice_for, device_for, is_empty, products_in
+from qjax._qmatmul import qmatmul
+from qjax.lowering import select
+from qjax.lowering.backend import Device
+from qjax.pallas.problem import Config
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """What runs, and why.
+
+    Attributes:
+      product: the product on one device, in words.
+      backend: the backend that runs it.
+      config: that backend's complete config.
+      others: for each other backend, why it does not run.
+    """
+
+    product: str
+    backend: str
+    config: Config
+    others: Mapping[str, str]
+
+    def __repr__(self) -> str:
+        others = (f"  not {name}: {reason}" for name, reason in self.others.items())
+        return "\n".join([self.product, f"runs on {self.backend} with {self.config}", *others])
+
+
+def explain(x: Any, w: Any, *, bias: Any = None, **options: Any) -> Explanation:
+    """The backend and config that `qmatmul` uses for these arguments, and why not the others.
+
+    Nothing is compiled or run, and `jax.ShapeDtypeStruct` may stand for any array.
+    """
+    traced = jax.make_jaxpr(functools.partial(qmatmul, **options))(x, w, bias=bias)
+    for request, problem in products_in(traced.jaxpr):
+        if is_empty(problem):
+            return _without_kernel("An empty product", "there is nothing to compute")
+        device = _device_of((x, w))
+        choice = choice_for(request, problem, device)
+        product = (
+            f"{problem.dtype}{list(x.shape)} @ {w.format.name}{list(w.shape)}.T"
+            f"{' with int8 activations' if problem.int8 else ''} on {device.kind}"
+        )
+        others = select.reasons_against(problem, device, choice.backend)
+        return Explanation(product, choice.backend, choice.config, others)
+    return _without_kernel("A dense product", "w is a plain array, which XLA itself multiplies")
+
+
+def _without_kernel(product: str, reason: str) -> Explanation:
+    others = {name: reason for name in select.BACKENDS if name != "xla"}
+    return Explanation(product, "xla", Config(), others)
+
+
+def _device_of(operands: Any) -> Device:
+    """Where jit would run a function of `operands`."""
+    committed = (
+        next(iter(leaf.devices()))
+        for leaf in jax.tree.leaves(operands)
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
+    )
+    device = next(committed, jax.config.jax_default_device)
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform != "gpu":
+        return device_for(device.platform)
+    return device_for("rocm" if "rocm" in device.client.platform_version.lower() else "cuda")
