@@ -1,16 +1,38 @@
-"""The product as plain StableHLO, a chunk of rows at a time, for any device."""
+"""The product as plain StableHLO, for any device: a loop over chunks of the weight.
 
-from collections.abc import Iterable, Mapping
+It keeps to the operations and types that the Metal plugins have. There are two steps. With a
+`subgroup_size`, a chunk is multiplied and added elementwise, which a compiler can fuse with the
+decode. Without one, the chunk is decoded to memory and goes to `dot_general`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from qjax.formats.decode import decode_rows
+from qjax.formats import decode
+from qjax.formats.format import Format
 from qjax.formats.layout import TILE
+from qjax.lowering import hardware
 from qjax.lowering.backend import Device, check_multiple, with_defaults
-from qjax.pallas.activations import round_to_int8
-from qjax.pallas.problem import Config, Problem
+from qjax.lowering.tiling import cdiv, check_powers_of_two
+from qjax.pallas import matrix_step
+from qjax.pallas.problem import Config, Problem, given
+
+# Where XLA makes one kernel of the decode and the sum, so that no weight is ever stored, and the
+# most rows of x for which that is the default. The decode is repeated for each row.
+_FUSED_ROWS = {"cuda": 4, "rocm": 4, "oneapi": 4}
+# Where a bfloat16 dot can sum in float32.
+_NARROW_DOTS = ("cuda", "rocm", "tpu")
+
+# A chunk is at most this share of the weight: the first for a few rows of x, where nothing else
+# takes memory, the second for many, where a dot needs a large operand to be efficient.
+_FEW_ROWS, _SHARE_FOR_FEW, _SHARE_FOR_MANY = 8, 128, 32
+_SMALLEST_CHUNK = TILE * 256
+_LARGEST_CHUNK = {"cpu": 1 << 18}  # Weights that stay in cache.
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -18,13 +40,46 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:
-    config = with_defaults("xla", config, block_n=max(TILE, problem.n // 32 // TILE * TILE))
+    fused = problem.m <= _FUSED_ROWS.get(device.platform, 0) and not problem.transposed
+    weights = problem.n * problem.k
+    if not fused:
+        share = _SHARE_FOR_FEW if problem.m <= _FEW_ROWS else _SHARE_FOR_MANY
+        weights = min(weights // share, _LARGEST_CHUNK.get(device.platform, weights))
+    weights = max(weights, _SMALLEST_CHUNK)
+    block_size = problem.format.block_size
+    subgroup_size = hardware.identify(device).subgroup_size
+    defaults = {
+        "block_n": _even_part(problem.n, weights // problem.k, TILE),
+        "block_k": _even_part(problem.k, weights // TILE, block_size),
+    }
+    if fused or config.subgroup_size:
+        defaults["subgroup_size"] = subgroup_size
+    config = with_defaults("xla", config, **defaults)
     check_multiple("xla", config, "block_n", TILE, "rows are stored in tiles")
+    check_multiple("xla", config, "block_k", block_size, "a block of this format")
+    if config.subgroup_size:
+        check_powers_of_two("xla", config, subgroup_size=(1, 128))
     return config
 
 
+def _even_part(size: int, most: int, unit: int) -> int:
+    """A multiple of `unit`, within `most` if it can be, that covers `size` with little overlap."""
+    parts = cdiv(size // unit, max(1, most // unit))
+    return cdiv(size // unit, parts) * unit
+
+
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
-    return [Config(block_n=rows) for rows in (64, 256, 1024) if rows <= problem.n]
+    default = configure(problem, device, Config())
+    rows = given(default)["block_n"]
+    configs = [
+        dataclasses.replace(default, block_n=_even_part(problem.n, most, TILE))
+        for most in (rows, rows * 2, rows // 2, rows * 4)
+    ]
+    if problem.m <= _FEW_ROWS:
+        width = hardware.identify(device).subgroup_size
+        widths = (width, min(2 * width, 128), width // 2)
+        configs += [dataclasses.replace(default, subgroup_size=size) for size in widths]
+    return list(dict.fromkeys(configs))
 
 
 def run(
@@ -35,36 +90,88 @@ def run(
     ids: jax.Array,
     words: Mapping[str, jax.Array],
 ) -> jax.Array:
-    x = round_to_int8(x, problem.format.block_size) if problem.int8 else x.astype(jnp.float32)
-    assert config.block_n is not None
-    tiles = problem.n // TILE
-    step = max(t for t in range(1, config.block_n // TILE + 1) if tiles % t == 0)
+    sizes = given(config)
+    rows, columns = min(sizes["block_n"], problem.n), min(sizes["block_k"], problem.k)
+    narrow = device.platform in _NARROW_DOTS and not config.subgroup_size
+    dtype = matrix_step.operand_dtype(problem) if narrow else np.dtype(np.float32)
+    x = matrix_step.prepare(problem, x, dtype)
+    # The axis of the weight that is kept and the one that is summed, as (size, size of a chunk).
+    axes = (problem.n, rows), (problem.k, columns)
+    (outputs, width), (terms, depth) = axes[::-1] if problem.transposed else axes
+    chunks = cdiv(outputs, width)
 
-    def group(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
-        rows, matrix = operands
+    # The last chunk of an axis is moved back to fit, so it overlaps the one before.
+    def write_chunk(index: jax.Array, y: jax.Array) -> jax.Array:
+        group, chunk = lax.div(index, jnp.int32(chunks)), lax.rem(index, jnp.int32(chunks))
+        output = jnp.minimum(chunk * width, outputs - width)
+        matrix = jnp.maximum(lax.dynamic_index_in_dim(ids, group, keepdims=False), 0)
 
-        def weights(chunk: jax.Array) -> jax.Array:
-            def cut(a: jax.Array) -> jax.Array:
-                zero = jnp.int32(0)
-                start = (jnp.maximum(matrix, 0), chunk * step, zero, zero)
-                return lax.dynamic_slice(a, start, (1, step, *a.shape[2:]))[0]
+        def add_chunk(step: jax.Array, sums: jax.Array) -> jax.Array:
+            term = jnp.minimum(step * depth, terms - depth)
+            part = _slice(x, (group, 0, term), (1, problem.m, depth))[0]
+            if terms % depth:
+                position = term + lax.broadcasted_iota(jnp.int32, part.shape, 1)
+                part = jnp.where(position >= step * depth, part, 0)
+            row, column = (term, output) if problem.transposed else (output, term)
+            tiles = _decode_chunk(problem.format, words, matrix, (row, column), (rows, columns))
+            return sums + _multiply(part, tiles.astype(dtype), problem.transposed, config)
 
-            return decode_rows(problem.format, jax.tree.map(cut, dict(words)))
+        sums = _loop(cdiv(terms, depth), add_chunk, jnp.zeros((problem.m, width), jnp.float32))
+        return lax.dynamic_update_slice(y, sums[np.newaxis], (group, jnp.int32(0), output))
 
-        chunks = jnp.arange(tiles // step, dtype=jnp.int32)
-        if problem.transposed:
-            parts = rows.reshape(problem.m, -1, step, TILE)
+    y = jnp.zeros((problem.groups, problem.m, outputs), jnp.float32)
+    return _loop(problem.groups * chunks, write_chunk, y)
 
-            def add(total: jax.Array, chunk: jax.Array) -> tuple[jax.Array, None]:
-                part = jnp.einsum(
-                    "mtl,tkl->mk", parts[:, chunk], weights(chunk), precision="highest"
-                )
-                return total + part, None
 
-            return lax.scan(add, jnp.zeros((problem.m, problem.k), jnp.float32), chunks)[0]
-        y = lax.map(
-            lambda c: jnp.einsum("mk,tkl->mtl", rows, weights(c), precision="highest"), chunks
+def _loop(
+    count: int, body: Callable[[jax.Array, jax.Array], jax.Array], state: jax.Array
+) -> jax.Array:
+    if count == 1:
+        return body(jnp.int32(0), state)
+    return lax.fori_loop(np.int32(0), np.int32(count), body, state)
+
+
+def _slice(
+    array: jax.Array, starts: tuple[jax.Array | int, ...], sizes: tuple[int, ...]
+) -> jax.Array:
+    indices = [jnp.asarray(start, jnp.int32) for start in starts]
+    return lax.dynamic_slice(array, indices, sizes, allow_negative_indices=False)
+
+
+def _lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
+    small = len(table) <= matrix_step.SMALL_TABLE
+    return (matrix_step.select if small else decode.gather)(table, index)
+
+
+def _decode_chunk(
+    format: Format,
+    words: Mapping[str, jax.Array],
+    matrix: jax.Array,
+    corner: tuple[jax.Array, jax.Array],
+    shape: tuple[int, int],
+) -> jax.Array:
+    """The weights `[tiles, columns, TILE]` of the given rows and columns of one matrix."""
+    tile, block = (
+        lax.div(at, jnp.int32(unit))
+        for at, unit in zip(corner, (TILE, format.block_size), strict=True)
+    )
+    tiles, blocks = shape[0] // TILE, shape[1] // format.block_size
+    chunk = {}
+    for field in format.fields:
+        first, count = (0, 1) if field.per_row else (block * field.words, blocks)
+        part = _slice(
+            words[field.name], (matrix, tile, first, 0), (1, tiles, count * field.words, TILE)
         )
-        return y.swapaxes(0, 1).reshape(problem.m, problem.n)
+        chunk[field.name] = part.reshape(tiles, count, field.words, TILE)
+    terms, place = decode.split_quads(decode.decode_blocks(format, chunk, _lookup))
+    return decode.weight_at(format, terms, place, _lookup).reshape(tiles, shape[1], TILE)
 
-    return lax.map(group, (x, ids))
+
+def _multiply(x: jax.Array, tiles: jax.Array, transposed: bool, config: Config) -> jax.Array:
+    """`x` times a chunk, summed over the chunk's columns, or its rows if `transposed`."""
+    weights = lax.collapse(tiles.swapaxes(0, 1), 1, 3)  # [columns, rows]
+    if not (lanes := config.subgroup_size):
+        return matrix_step.dot(x, weights, axes=(1, int(transposed)))
+    weights = matrix_step.pad_to(weights.T if transposed else weights, lanes, 1)
+    products = matrix_step.pad_to(x, lanes)[:, :, np.newaxis] * weights[np.newaxis]
+    return products.reshape(len(x), -1, lanes, weights.shape[1]).sum(axis=1).sum(axis=1)

@@ -1,0 +1,157 @@
+"""The pipeline of loads that puts the matrix step on Hopper's wgmma, through Mosaic GPU.
+
+Mosaic has no gather, but it can load one word of each row and broadcast it along a tile. So a
+tile is `DEPTH` consecutive weights, and each element selects among the few words that those lie in.
+For that load the rows must be adjacent, and each step first puts the stored tiles side by side.
+
+Loads past an edge give zeros, and the result is padded.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu
+
+from qjax.formats.decode import weight_at
+from qjax.formats.field import QUAD, Field
+from qjax.formats.format import Format
+from qjax.formats.layout import TILE
+from qjax.lowering.tiling import cdiv
+from qjax.pallas import matrix_step
+from qjax.pallas.matrix_step import DEPTH, Quads
+from qjax.pallas.problem import Config, Problem, given
+
+Ref = Any
+plgpu: Any = mosaic_gpu  # Its signatures differ between the versions of jax that are checked.
+
+_MIN_WORDS = 2  # Of each row in one copy, so that each of the 128 threads gets one.
+
+
+def product(
+    problem: Problem,
+    config: Config,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+    *,
+    interpret: Any = None,
+) -> jax.Array:
+    """Traces the product. `interpret` takes Mosaic's `InterpretGPUParams`."""
+    format, sizes = problem.format, given(config)
+    block_m, block_n, block_k = sizes["block_m"], sizes["block_n"], sizes["block_k"]
+    tiles, steps = block_n // TILE, cdiv(problem.k, block_k)
+    share = cdiv(steps, sizes["split_k"])
+    splits = cdiv(steps, share)
+    grid = (problem.groups * splits, cdiv(problem.n, block_n), cdiv(problem.m, block_m))
+
+    def first_word(field: Field, step: Any) -> Any:
+        return 0 if field.per_row else step * (block_k // format.block_size * field.words)
+
+    counts = {f.name: max(_MIN_WORDS, f.words, first_word(f, 1)) for f in format.fields}
+
+    def kernel(x_ref: Ref, ids_ref: Ref, word_refs: Any, y_ref: Ref, rows_refs: Any) -> None:
+        part, n_block, m_block = map(lax.axis_index, ("part", "n", "m"))
+        group, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
+        matrix = jnp.clip(ids_ref[group], 0, problem.matrices - 1)
+        first = split * share
+
+        def words_spec(field: Field) -> Any:
+            count = counts[field.name]
+            return plgpu.BlockSpec(
+                (None, tiles, count, TILE),
+                lambda i: (matrix, n_block, first_word(field, first + i) // count, 0),
+            )
+
+        x_spec = plgpu.BlockSpec(
+            (None, block_m, block_k),
+            lambda i: (group, m_block, first + i),
+            transforms=(plgpu.TilingTransform((8, DEPTH)), plgpu.SwizzleTransform(2 * DEPTH)),
+        )
+
+        def accumulate(sums_ref: Ref) -> jax.Array:
+            def step(indices: Any, x_block: Ref, *blocks: Ref) -> None:
+                starts = {}
+                for field, block in zip(format.fields, blocks, strict=True):
+                    _put_side_by_side(block, rows_refs[field.name])
+                    count = counts[field.name]
+                    shared = first_word(field, 1) % count  # The copy serves several steps.
+                    starts[field.name] = (first + indices[0]) & count - 1 if shared else 0
+                for index, tile in enumerate(_tiles(format, block_k, rows_refs, starts)):
+                    columns = x_block.at[:, pl.ds(index * DEPTH, DEPTH)]
+                    plgpu.wgmma(sums_ref, tile, columns.transpose((1, 0)))
+                # The next copies overwrite what wgmma and the loads above have read.
+                plgpu.wgmma_wait(0)
+                plgpu.commit_smem()
+
+            plgpu.emit_pipeline(
+                step,
+                grid=(jnp.minimum(share, steps - first) if steps % share else share,),
+                in_specs=[x_spec, *map(words_spec, format.fields)],
+                max_concurrent_steps=sizes["num_stages"],
+            )(x_ref, *(word_refs[field.name] for field in format.fields))
+            return sums_ref[...]
+
+        sums = pl.run_scoped(accumulate, plgpu.ACC((block_n, block_m), jnp.float32))
+        rows, columns = pl.ds(n_block * block_n, block_n), pl.ds(m_block * block_m, block_m)
+        y_ref[split, group, rows, columns] = sums
+
+    x = matrix_step.prepare(problem, x, matrix_step.operand_dtype(problem))
+    shape = (splits, problem.groups, grid[1] * block_n, grid[2] * block_m)
+    parts = plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct(shape, jnp.float32),
+        scratch_types=[
+            {f.name: plgpu.SMEM((counts[f.name], block_n), f.dtype) for f in format.fields}
+        ],
+        grid=grid,
+        grid_names=("part", "n", "m"),
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=interpret,
+    )(
+        matrix_step.pad_to(x, block_m, block_k),
+        ids,
+        {name: _at_least(array, (1, tiles, counts[name], TILE)) for name, array in words.items()},
+    )
+    return parts[:, :, : problem.n, : problem.m].sum(axis=0).swapaxes(1, 2)
+
+
+def _at_least(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`array`, padded if one copy of `shape` would be larger than all of it."""
+    return jnp.pad(array, [(0, max(0, a - b)) for a, b in zip(shape, array.shape, strict=True)])
+
+
+def _put_side_by_side(tiles_ref: Ref, rows_ref: Ref) -> None:
+    """Copies `[tiles, words, TILE]` to `[words, rows]`."""
+    tiles_ref = tiles_ref.transpose((1, 0, 2))
+    layout = plgpu.Layout.WG_STRIDED(tiles_ref.shape, vec_size=min(4, tiles_ref.size // 128))
+    rows_ref[...] = plgpu.load(tiles_ref, layout=layout, optimized=False).reshape(rows_ref.shape)
+
+
+def _tiles(
+    format: Format, block_k: int, rows_refs: Mapping[str, Ref], starts: Mapping[str, Any]
+) -> Iterator[jax.Array]:
+    """The tiles of one step, in bfloat16. `starts` says where in its ref a field's words begin."""
+    shape = (rows_refs[format.fields[0].name].shape[1], DEPTH)
+    column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=plgpu.Layout.WGMMA)
+
+    @functools.cache
+    def word(name: str, index: int) -> jax.Array:
+        ref = rows_refs[name].at[starts[name] + index]
+        rows = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        return lax.broadcast_in_dim(rows.astype(jnp.int32), shape, (0,))
+
+    def read(field: Field, position: Quads) -> jax.Array:
+        chosen = word(field.name, position.start)
+        for index in range(1, DEPTH // QUAD // matrix_step.quads_per_word(format, field)):
+            other = word(field.name, position.start + index)
+            chosen = jnp.where(position.offset == index, other, chosen)
+        return chosen
+
+    for start in range(0, block_k // QUAD, DEPTH // QUAD):
+        terms = matrix_step.terms_at(format, Quads(start, column >> 2), read, matrix_step.select)
+        yield weight_at(format, terms, column & 3, matrix_step.select).astype(jnp.bfloat16)

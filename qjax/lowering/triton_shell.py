@@ -1,0 +1,143 @@
+"""The grid, loads and stores that put the matrix step on Triton.
+
+A step of `block_k` columns is cut into `DEPTH` runs of consecutive weights. The j-th weights of
+all the runs form a plane, `[block_n, DEPTH]`, which is one operand of the matrix unit. So each
+thread decodes whole words that it has loaded itself, and x is permuted to match.
+
+Loads past an edge repeat the last tile or word, and meet zeros in x. Stores are masked.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton as plt  # type: ignore[attr-defined,unused-ignore]
+
+from qjax.formats.decode import weight_at
+from qjax.formats.field import QUAD, Field
+from qjax.formats.layout import TILE
+from qjax.lowering.tiling import cdiv
+from qjax.pallas import matrix_step
+from qjax.pallas.matrix_step import DEPTH, Quads
+from qjax.pallas.problem import Config, Problem, given
+
+Ref = Any
+
+
+def product(
+    problem: Problem,
+    config: Config,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+    *,
+    interpret: bool = False,
+) -> jax.Array:
+    """Traces the product. With `interpret`, the same kernel runs on any device."""
+    sizes = given(config)
+    block_m, block_n, block_k = sizes["block_m"], sizes["block_n"], sizes["block_k"]
+    x = matrix_step.prepare(problem, x, matrix_step.operand_dtype(problem))
+    if problem.transposed:
+        x = matrix_step.pad_to(x, block_m, block_n)
+        columns, blocks, steps = problem.k, cdiv(problem.k, block_k), cdiv(problem.n, block_n)
+    else:
+        x = matrix_step.pad_to(x, block_m, block_k)
+        x = x.reshape(*x.shape[:2], -1, DEPTH, block_k // DEPTH).transpose(0, 2, 4, 1, 3)
+        columns, blocks, steps = problem.n, cdiv(problem.n, block_n), cdiv(problem.k, block_k)
+    share = cdiv(steps, sizes["split_k"])
+    splits = cdiv(steps, share)
+
+    def kernel(x_ref: Ref, ids_ref: Ref, word_refs: Any, table_refs: Any, y_ref: Ref) -> None:
+        m_block, block, part = (pl.program_id(axis) for axis in range(3))
+        group, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
+        matrix = ids_ref[group]
+        first = split * share
+        last = jnp.where(matrix < 0, first, jnp.minimum(first + share, steps))
+        matrix = jnp.clip(matrix, 0, problem.matrices - 1)
+        planes = functools.partial(_planes, problem, sizes, word_refs, table_refs, matrix)
+        rows = pl.ds(m_block * block_m, block_m)
+
+        def store(sums: jax.Array, row: jax.Array, column: jax.Array) -> None:
+            row += m_block * block_m
+            inside = (row < problem.m) & (column < columns)
+            plt.store(y_ref.at[split, group, row, column], sums, mask=inside)
+
+        def forward(step: jax.Array, sums: jax.Array) -> jax.Array:
+            # Only the left operand of a matrix instruction can stay in registers.
+            for index, plane in enumerate(planes(block, step)):
+                sums += matrix_step.dot(plane, x_ref[group, step, index, rows, :], axes=(1, 1))
+            return sums
+
+        def backward(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            part = x_ref[group, rows, pl.ds(step * block_n, block_n)]
+            pairs = zip(sums, planes(step, block), strict=True)
+            return [total + matrix_step.dot(part, plane, axes=(1, 0)) for total, plane in pairs]
+
+        if problem.transposed:
+            run = block_k // DEPTH
+            zeros = [jnp.zeros((block_m, DEPTH), jnp.float32)] * run
+            row, column = _coordinates(block_m, DEPTH)
+            for index, sums in enumerate(lax.fori_loop(first, last, backward, zeros)):
+                store(sums, row, block * block_k + column * run + index)
+        else:
+            sums = lax.fori_loop(first, last, forward, jnp.zeros((block_n, block_m), jnp.float32))
+            column, row = _coordinates(block_n, block_m)
+            store(sums, row, block * block_n + column)
+
+    parts = pl.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((splits, problem.groups, problem.m, columns), jnp.float32),
+        grid=(cdiv(problem.m, block_m), blocks, problem.groups * splits),
+        compiler_params=plt.CompilerParams(sizes["num_warps"], sizes["num_stages"]),
+        interpret=interpret,
+        name=f"qmatmul_{problem.format.name}",
+    )(x, ids, dict(words), [jnp.asarray(t) for t in matrix_step.large_tables(problem.format)])
+    return parts.sum(axis=0)
+
+
+def _coordinates(rows: int, columns: int) -> tuple[jax.Array, jax.Array]:
+    iota = functools.partial(lax.broadcasted_iota, jnp.int32, (rows, columns))
+    return iota(0), iota(1)
+
+
+def _planes(
+    problem: Problem,
+    sizes: Mapping[str, int],
+    word_refs: Mapping[str, Ref],
+    table_refs: Sequence[Ref],
+    matrix: jax.Array,
+    n_block: jax.Array,
+    k_block: jax.Array,
+) -> Iterator[jax.Array]:
+    """The planes of one `[block_n, block_k]` block of weights."""
+    format = problem.format
+    row, run = _coordinates(sizes["block_n"], DEPTH)
+    # Triton sees through a quotient and a remainder, not through shifts, that rows are adjacent.
+    tile = n_block * (sizes["block_n"] // TILE) + lax.div(row, jnp.int32(TILE))
+    tile, lane = jnp.minimum(tile, problem.n // TILE - 1), lax.rem(row, jnp.int32(TILE))
+    run_quads = sizes["block_k"] // DEPTH // QUAD
+    start = jnp.minimum(k_block * DEPTH + run, problem.k // QUAD // run_quads - 1) * run_quads
+    loaded: dict[tuple[str, Any], jax.Array] = {}
+
+    def read(field: Field, position: Quads) -> jax.Array:
+        key = field.name, position.offset
+        if key not in loaded:
+            word = position.start + position.offset
+            loaded[key] = word_refs[field.name][matrix, tile, word, lane]
+        return loaded[key]
+
+    def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
+        for known, ref in zip(matrix_step.large_tables(format), table_refs, strict=True):
+            if known.dtype == table.dtype:  # A codebook holds integers, and levels are floats.
+                return ref[jnp.clip(index, 0, len(table) - 1)]
+        return matrix_step.select(table, index)
+
+    for offset in range(run_quads):
+        terms = matrix_step.terms_at(format, Quads(start, offset), read, lookup)
+        for place in range(QUAD):
+            yield weight_at(format, terms, place, lookup).astype(matrix_step.operand_dtype(problem))
