@@ -10,6 +10,9 @@ from gguf import quants
 
 from qjax.formats.field import EACH_BYTE, Field, bits_from, float16, packed
 from qjax.formats.format import Fields, Format, Terms, Transcoding
+from qjax.formats.quantizers.grid import Grid, ShiftedGrid, SignedGrid
+from qjax.formats.quantizers.scales import SubScales
+from qjax.formats.quantizers.search import Search, spread
 
 
 def _codebook(grid: type) -> np.ndarray:
@@ -18,6 +21,28 @@ def _codebook(grid: type) -> np.ndarray:
     points = np.searchsorted(grid.grid_map, grid.grid[0, 0])  # type: ignore[attr-defined]
     place = np.arange(points.shape[1])
     return (points << place % 4 * 8 + place // 4 * 4).sum(axis=1).astype(np.int32)
+
+
+def _grid(grid: type) -> Grid:
+    """One of the gguf package's grids, ready for searching."""
+    grid.init_grid()  # type: ignore[attr-defined]
+    return Grid(grid.grid[0, 0])  # type: ignore[attr-defined]
+
+
+def _search(
+    alphabet: SignedGrid | ShiftedGrid,
+    group_size: int,
+    scales: SubScales,
+    peaks: tuple[float, float],
+) -> Search:
+    return Search(
+        group_size=group_size,
+        alphabet=alphabet,
+        scales=scales,
+        peaks=spread(*peaks, 6),
+        signed=False,
+        refinements=1,
+    )
 
 
 def _signed_levels(magnitudes: tuple[float, ...]) -> tuple[float, ...]:
@@ -34,14 +59,26 @@ def _eighth_signs(file_bytes: int, starts: np.ndarray) -> tuple[Field, Transcodi
 
     The eighth are worked out once, at load, into four bytes after the block.
     """
-    byte, shift = np.divmod(starts.ravel(), 8)
+    starts = starts.reshape(8, 4)  # A row for each group of 32 weights.
+    first, second = (starts[:2, 0] // 8).tolist()
+    shifts = (starts[0] - 8 * first).tolist()
+    window = np.dtype("<u4" if max(shifts) + 7 <= 32 else "<u8")
+    places = sum(1 << shift for shift in shifts)
+    gather = sum(1 << shifts[-1] - shift + place for place, shift in enumerate(shifts))
 
     def expand(blocks: np.ndarray) -> np.ndarray:
-        low, high = blocks[:, byte], blocks[:, np.minimum(byte + 1, file_bytes - 1)]
-        low &= (0x7F << shift).astype(np.uint8)
-        high &= (0x7F << shift >> 8).astype(np.uint8)
-        odd = np.bitwise_count(low) + np.bitwise_count(high) & 1
-        return np.hstack([blocks, np.packbits(odd, axis=1, bitorder="little")])
+        expanded = np.empty((len(blocks), file_bytes + 4), np.uint8)
+        expanded[:, :file_bytes] = blocks
+        strides = second - first, file_bytes + 4
+        groups = np.ndarray((8, len(blocks)), window, expanded, first, strides).copy()
+        eighths = np.zeros(len(blocks), window)
+        for index, group in enumerate(groups):
+            pairs = group ^ group >> 1
+            odd = pairs ^ pairs >> 2 ^ pairs >> 4 ^ group >> 6  # Over the 7 bits from each bit.
+            # One product brings the four parities together, and a shift puts them in their place.
+            eighths |= ((odd & places) * gather >> shifts[-1] & 15) << 4 * index
+        expanded[:, file_bytes:].view("<u4")[:, 0] = eighths
+        return expanded
 
     source = np.hstack([bits_from(starts, 7), packed(byte=file_bytes, count=32, bits=1)])
     transcoding = Transcoding(file_bytes, expand, lambda blocks: blocks[:, :file_bytes])
@@ -75,6 +112,12 @@ IQ2_XXS = Format(
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_XXS),
     transcoding=_IQ2_XXS_TRANSCODING,
+    quantize=_search(
+        SignedGrid(_grid(quants.IQ2_XXS), even=True),
+        32,
+        SubScales(range(1, 32, 2), unit=0.125),
+        peaks=(32, 62),
+    ),
 )
 
 _IQ2_XS_ENTRIES = packed(byte=2, count=32, bits=16)
@@ -95,6 +138,12 @@ IQ2_XS = Format(
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_XS),
     transcoding=_IQ2_XS_TRANSCODING,
+    quantize=_search(
+        SignedGrid(_grid(quants.IQ2_XS), even=True),
+        16,
+        SubScales(range(1, 32, 2), unit=0.125),
+        peaks=(28, 56),
+    ),
 )
 
 IQ2_S = Format(
@@ -112,6 +161,9 @@ IQ2_S = Format(
     max_code=15,
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_S),
+    quantize=_search(
+        SignedGrid(_grid(quants.IQ2_S)), 16, SubScales(range(1, 32, 2), unit=0.125), peaks=(28, 56)
+    ),
 )
 
 _IQ3_XXS_SIGNS, _IQ3_XXS_TRANSCODING = _eighth_signs(98, 528 + 32 * _GROUP + 7 * _EIGHT)
@@ -130,6 +182,12 @@ IQ3_XXS = Format(
     levels=_signed_levels(quants.IQ3_XXS.grid_map),
     codebook=_codebook(quants.IQ3_XXS),
     transcoding=_IQ3_XXS_TRANSCODING,
+    quantize=_search(
+        SignedGrid(_grid(quants.IQ3_XXS), even=True),
+        32,
+        SubScales(range(1, 32, 2), unit=0.25),
+        peaks=(46, 72),
+    ),
 )
 
 IQ3_S = Format(
@@ -149,6 +207,9 @@ IQ3_S = Format(
     max_code=15,
     levels=_signed_levels(quants.IQ3_S.grid_map),
     codebook=_codebook(quants.IQ3_S),
+    quantize=_search(
+        SignedGrid(_grid(quants.IQ3_S)), 32, SubScales(range(1, 32, 2)), peaks=(11.5, 17.5)
+    ),
 )
 
 
@@ -177,6 +238,12 @@ IQ1_S = Format(
     max_code=18,
     zero=9,
     codebook=_IQ1_CODEBOOK,
+    quantize=_search(
+        ShiftedGrid(_grid(quants.IQ1_S), shift=0.125, span=32),
+        32,
+        SubScales(range(1, 16, 2)),
+        peaks=(1, 2.5),
+    ),
 )
 
 _IQ1_M_NIBBLES = packed(byte=32, count=32, bits=4)
@@ -196,6 +263,12 @@ IQ1_M = Format(
     max_code=18,
     zero=9,
     codebook=_IQ1_CODEBOOK,
+    quantize=_search(
+        ShiftedGrid(_grid(quants.IQ1_S), shift=0.125, span=8),
+        16,
+        SubScales(range(1, 16, 2)),
+        peaks=(0.9, 2.2),
+    ),
 )
 
 FORMATS = (IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)

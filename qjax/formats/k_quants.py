@@ -4,7 +4,9 @@ import numpy as np
 
 from qjax.formats.field import Field, float16, packed
 from qjax.formats.format import Format, Terms
-from qjax.formats.quantizers import scalar
+from qjax.formats.quantizers.alphabets import Integers
+from qjax.formats.quantizers.scales import SubScales
+from qjax.formats.quantizers.search import Search, spread
 
 
 def _six_bit_values(byte: int, nibble: int) -> np.ndarray:
@@ -34,6 +36,13 @@ Q2_K = Format(
     ),
     decode=lambda f: Terms(f.codes, float16(f.d), f.sub, float16(f.dmin), f.submin),
     max_code=3,
+    quantize=Search(
+        group_size=16,
+        alphabet=Integers(0, 3),
+        scales=SubScales(range(16)),
+        peaks=spread(2.7, 3.8, 4),
+        troughs=spread(-0.8, 0.3, 4),
+    ),
 )
 
 Q3_K = Format(
@@ -50,6 +59,12 @@ Q3_K = Format(
     decode=lambda f: Terms(f.codes | f.high << 2, float16(f.d), (f.sub | f.sub_high << 4) - 32),
     max_code=7,
     zero=4,
+    quantize=Search(
+        group_size=16,
+        alphabet=Integers(-4, 3, split_at=2),
+        scales=SubScales(range(-32, 32), split_at=4),
+        peaks=spread(-4.8, -3, 7) + spread(2.6, 3.6, 3),
+    ),
 )
 
 Q4_K = Format(
@@ -59,7 +74,13 @@ Q4_K = Format(
     fields=(*_SCALES_AND_MINIMUMS, Field("codes", packed(byte=16, count=256, bits=4, run=32))),
     decode=lambda f: Terms(f.codes, float16(f.d), f.sub, float16(f.dmin), f.submin),
     max_code=15,
-    quantize=scalar.q4_k,
+    quantize=Search(
+        group_size=32,
+        alphabet=Integers(0, 15),
+        scales=SubScales(range(64)),
+        peaks=spread(14.4, 15.8, 5),
+        troughs=spread(-0.8, 0.6, 5),
+    ),
 )
 
 Q5_K = Format(
@@ -73,6 +94,13 @@ Q5_K = Format(
     ),
     decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), f.sub, float16(f.dmin), f.submin),
     max_code=31,
+    quantize=Search(
+        group_size=32,
+        alphabet=Integers(0, 31, split_at=4),
+        scales=SubScales(range(64)),
+        peaks=spread(30.4, 31.8, 5),
+        troughs=spread(-0.8, 0.6, 5),
+    ),
 )
 
 Q6_K = Format(
@@ -88,7 +116,12 @@ Q6_K = Format(
     decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), f.sub - 128),
     max_code=63,
     zero=32,
-    quantize=scalar.q6_k,
+    quantize=Search(
+        group_size=16,
+        alphabet=Integers(-32, 31, split_at=4),
+        scales=SubScales(range(-128, 128)),
+        peaks=spread(-32.6, -27, 18),
+    ),
 )
 
 FORMATS = (Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)

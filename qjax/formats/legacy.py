@@ -2,7 +2,10 @@
 
 from qjax.formats.field import Field, float16, packed
 from qjax.formats.format import Format, Terms
-from qjax.formats.quantizers import rounding, scalar
+from qjax.formats.quantizers.alphabets import Integers, Table
+from qjax.formats.quantizers.rounding import Legacy, signed_bytes
+from qjax.formats.quantizers.scales import Float16
+from qjax.formats.quantizers.search import Search, spread
 
 _D = Field("d", packed(byte=0, bits=16))
 _M = Field("m", packed(byte=2, bits=16))
@@ -20,7 +23,7 @@ Q4_0 = Format(
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=15,
     zero=8,
-    quantize=scalar.legacy(4, False),
+    quantize=Legacy(Integers(-8, 7)),
 )
 
 Q4_1 = Format(
@@ -30,7 +33,7 @@ Q4_1 = Format(
     fields=(_D, _M, _nibbles(4)),
     decode=lambda f: Terms(f.codes, float16(f.d), min_scale=-float16(f.m)),
     max_code=15,
-    quantize=scalar.legacy(4, True),
+    quantize=Legacy(Integers(0, 15)),
 )
 
 Q5_0 = Format(
@@ -41,7 +44,7 @@ Q5_0 = Format(
     decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d)),
     max_code=31,
     zero=16,
-    quantize=scalar.legacy(5, False),
+    quantize=Legacy(Integers(-16, 15, split_at=4)),
 )
 
 Q5_1 = Format(
@@ -51,7 +54,7 @@ Q5_1 = Format(
     fields=(_D, _M, Field("high", packed(byte=4, count=32, bits=1)), _nibbles(8)),
     decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), min_scale=-float16(f.m)),
     max_code=31,
-    quantize=scalar.legacy(5, True),
+    quantize=Legacy(Integers(0, 31, split_at=4)),
 )
 
 Q8_0 = Format(
@@ -62,7 +65,7 @@ Q8_0 = Format(
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=255,
     zero=128,
-    quantize=rounding.signed_bytes,
+    quantize=signed_bytes,
 )
 
 Q1_0 = Format(
@@ -73,6 +76,14 @@ Q1_0 = Format(
     decode=lambda f: Terms(f.codes << 1, float16(f.d)),
     max_code=2,
     zero=1,
+    quantize=Search(
+        group_size=128,
+        alphabet=Table((-1, 1)),
+        scales=Float16(),
+        peaks=(1,),
+        signed=False,
+        refinements=0,
+    ),
 )
 
 Q2_0 = Format(
@@ -83,6 +94,9 @@ Q2_0 = Format(
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=3,
     zero=1,
+    quantize=Search(
+        group_size=64, alphabet=Integers(-1, 2), scales=Float16(), peaks=(2, 2.75, -2.5)
+    ),
 )
 
 FORMATS = (Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q1_0, Q2_0)

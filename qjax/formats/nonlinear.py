@@ -6,8 +6,14 @@ import numpy as np
 
 from qjax.formats.field import Field, float16, float32, packed
 from qjax.formats.format import Format, Terms
+from qjax.formats.quantizers.alphabets import Table
+from qjax.formats.quantizers.groups import float16_bits
+from qjax.formats.quantizers.minifloat import ByteScaleSearch
+from qjax.formats.quantizers.scales import Float16, SubScales
+from qjax.formats.quantizers.search import Search, spread
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_IQ4_PEAKS = spread(-140, -100, 8) + spread(90, 125, 6)
 # E2M1 values, doubled to make them integers. The scales are halved to match.
 _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
@@ -33,6 +39,7 @@ IQ4_NL = Format(
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=15,
     levels=_IQ4_LEVELS,
+    quantize=Search(group_size=32, alphabet=Table(_IQ4_LEVELS), scales=Float16(), peaks=_IQ4_PEAKS),
 )
 
 IQ4_XS = Format(
@@ -47,6 +54,12 @@ IQ4_XS = Format(
     decode=lambda f: Terms(f.codes, float16(f.d), f.sub - 32),
     max_code=15,
     levels=_IQ4_LEVELS,
+    quantize=Search(
+        group_size=32,
+        alphabet=Table(_IQ4_LEVELS),
+        scales=SubScales(range(-32, 32)),
+        peaks=_IQ4_PEAKS,
+    ),
 )
 
 MXFP4 = Format(
@@ -60,6 +73,16 @@ MXFP4 = Format(
     decode=lambda f: Terms(f.codes, _half_e8m0(f.exponent)),
     max_code=15,
     levels=_FP4_LEVELS,
+    quantize=ByteScaleSearch(
+        group_size=32,
+        levels=_FP4_LEVELS,
+        field="exponent",
+        decode=_half_e8m0,
+        encode=lambda scale: jnp.frexp(scale)[1] + 127,
+        valid=range(2, 255),
+        trials=range(2),
+        overflow=255,
+    ),
 )
 
 NVFP4 = Format(
@@ -73,6 +96,15 @@ NVFP4 = Format(
     decode=lambda f: Terms(f.codes, _half_ue4m3(f.d)),
     max_code=15,
     levels=_FP4_LEVELS,
+    quantize=ByteScaleSearch(
+        group_size=16,
+        levels=_FP4_LEVELS,
+        field="d",
+        decode=_half_ue4m3,
+        encode=lambda scale: float16_bits(scale / 128) >> 7,
+        valid=range(1, 0x7F),
+        trials=range(-1, 7),
+    ),
 )
 
 FORMATS = (IQ4_NL, IQ4_XS, MXFP4, NVFP4)

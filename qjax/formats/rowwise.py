@@ -1,12 +1,10 @@
 """Formats for rows of any length: integers with a scale for each row, and 16-bit floats."""
 
-import functools
-
 import jax.numpy as jnp
 
 from qjax.formats.field import Field, float16, float32, packed
 from qjax.formats.format import Format, Terms
-from qjax.formats.quantizers import rounding
+from qjax.formats.quantizers.rounding import Cast, PerRow
 
 _SCALE = Field("scale", packed(byte=0, bits=32), per_row=True)
 _HALVES = packed(byte=0, count=32, bits=16)
@@ -20,7 +18,7 @@ INT8 = Format(
     max_code=255,
     zero=128,
     any_length=True,
-    quantize=functools.partial(rounding.per_row, zero=128),
+    quantize=PerRow(zero=128),
 )
 
 INT4 = Format(
@@ -31,7 +29,7 @@ INT4 = Format(
     max_code=15,
     zero=8,
     any_length=True,
-    quantize=functools.partial(rounding.per_row, zero=8),
+    quantize=PerRow(zero=8),
 )
 
 BF16 = Format(
@@ -43,7 +41,7 @@ BF16 = Format(
     max_code=0xFFFF,
     levels=lambda code: float32(code << 16),
     any_length=True,
-    quantize=functools.partial(rounding.halves, dtype=jnp.bfloat16),
+    quantize=Cast(jnp.bfloat16),
 )
 
 F16 = Format(
@@ -55,7 +53,7 @@ F16 = Format(
     max_code=0xFFFF,
     levels=float16,
     any_length=True,
-    quantize=functools.partial(rounding.halves, dtype=jnp.float16),
+    quantize=Cast(jnp.float16),
 )
 
 FORMATS = (INT8, INT4, BF16, F16)

@@ -4,65 +4,81 @@ import numpy as np
 
 from qjax.formats.field import Field, float16, packed
 from qjax.formats.format import Format, Terms, Transcoding
+from qjax.formats.quantizers.alphabets import Integers
+from qjax.formats.quantizers.scales import Float16
+from qjax.formats.quantizers.search import Search
 
 # A TQ1_0 byte is a fraction of 256 whose leading base-3 digits are codes. Its block has three
 # runs of such bytes, as (bytes, digits in each); a run holds all its first digits, then its second.
 _RUNS = ((32, 5), (16, 5), (4, 4))
-_POWERS = 3 ** np.arange(5, dtype=np.uint8)
+# For each 4-byte word of the block, the quads of weights that its digits are the codes of.
+_QUADS = [
+    [first + digit * size // 4 + word for digit in range(digits)]
+    for first, (size, digits) in zip((0, 40, 60), _RUNS, strict=True)
+    for word in range(size // 4)
+]
 
 
 def _expand_digits(blocks: np.ndarray) -> np.ndarray:
-    """TQ1_0 blocks as TQ2_0 blocks."""
-    *runs, scale = np.split(blocks, np.cumsum([size for size, _ in _RUNS]), axis=1)
-    fractions = np.hstack(
-        [
-            run * power  # Wraps around, which drops the digits before this one.
-            for run, (_, digits) in zip(runs, _RUNS, strict=True)
-            for power in _POWERS[:digits]
-        ]
-    )
-    codes = (fractions > 85).view(np.uint8) + (fractions > 170).view(np.uint8)
-    slots = codes.view(np.uint64).reshape(-1, 2, 4, 4)
-    merged = slots[:, :, 0] | slots[:, :, 1] << 2 | slots[:, :, 2] << 4 | slots[:, :, 3] << 6
-    return np.hstack([merged.reshape(-1, 8).view(np.uint8), scale])
+    """TQ1_0 blocks with 2-bit codes, four quads to a word."""
+    # The same word of every block goes into one long row, where NumPy is fastest.
+    fractions = blocks[:, :52].view("<u4").T.copy().view(np.uint8)
+    words = np.zeros((16, len(blocks)), "<u4")
+    for fraction, quads in zip(fractions, _QUADS, strict=True):
+        for quad in quads:
+            codes = (fraction > 85).view("<u4")
+            codes += (fraction > 170).view("<u4")
+            codes <<= quad % 4 * 2
+            words[quad // 4] |= codes
+            fraction *= 3  # Wraps around, which drops the digit just read.
+    return _with_scales(words, blocks)
 
 
 def _contract_digits(blocks: np.ndarray) -> np.ndarray:
-    shifts = np.arange(0, 8, 2, dtype=np.uint8).reshape(4, 1)
-    codes = (blocks[:, :64].reshape(-1, 2, 1, 32) >> shifts & 3).reshape(-1, 256)
-    ends = np.cumsum([size * digits for size, digits in _RUNS])
-    runs = []
-    for run, (size, digits) in zip(np.split(codes, ends[:-1], axis=1), _RUNS, strict=True):
-        places = _POWERS[::-1][:digits, np.newaxis]
-        number = (run.reshape(-1, digits, size) * places).sum(axis=1, dtype=np.uint16)
-        runs.append(((number * 256 + 242) // 243).astype(np.uint8))
-    return np.hstack([*runs, blocks[:, 64:]])
+    words = blocks[:, :64].view("<u4").T.copy().view(np.uint8)
+    fractions = np.empty((len(_QUADS), words.shape[1]), np.uint8)
+    for fraction, quads in zip(fractions, _QUADS, strict=True):
+        number = np.zeros(len(fraction), np.uint8)
+        for digit, quad in enumerate(quads):
+            number += (words[quad // 4] >> quad % 4 * 2 & 3) * 3 ** (4 - digit)
+        fraction[:] = (number.astype(np.uint16) * 256 + 242) // 243
+    return _with_scales(fractions.view("<u4"), blocks)
 
 
-_FIELDS = (
-    Field("codes", packed(byte=0, count=256, bits=2, run=32)),
-    Field("d", packed(byte=64, bits=16)),
+def _with_scales(words: np.ndarray, blocks: np.ndarray) -> np.ndarray:
+    """New blocks of `words`, `[words, blocks]`, followed by the scale that ends each old one."""
+    result = np.empty((len(blocks), 4 * len(words) + 2), np.uint8)
+    result[:, :-2].view("<u4")[...] = words.T
+    result[:, -2:].view("<u2")[...] = blocks[:, -2:].view("<u2")
+    return result
+
+
+_D = Field("d", packed(byte=64, bits=16))
+_SEARCH = Search(
+    group_size=256, alphabet=Integers(-1, 1), scales=Float16(), peaks=(1, 2.5, 5), signed=False
 )
 
 TQ1_0 = Format(
     name="tq1_0",
     ggml_type=34,
     block_size=256,
-    fields=_FIELDS,
+    fields=(Field("codes", packed(byte=0, count=256, bits=2, run=4)), _D),
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=2,
     zero=1,
     transcoding=Transcoding(54, _expand_digits, _contract_digits),
+    quantize=_SEARCH,
 )
 
 TQ2_0 = Format(
     name="tq2_0",
     ggml_type=35,
     block_size=256,
-    fields=_FIELDS,
+    fields=(Field("codes", packed(byte=0, count=256, bits=2, run=32)), _D),
     decode=lambda f: Terms(f.codes, float16(f.d)),
     max_code=3,
     zero=1,
+    quantize=_SEARCH,
 )
 
 FORMATS = (TQ1_0, TQ2_0)

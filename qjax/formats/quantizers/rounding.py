@@ -1,60 +1,116 @@
 """Quantizers that take the scale from the extremes and round: ggml's and oneDNN's, to the bit."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from qjax.formats.quantizers.common import extreme, float16_bits, reciprocal
+from qjax.formats.quantizers.alphabets import Integers
+from qjax.formats.quantizers.groups import Values, clamp, float16_bits, reciprocal
+from qjax.formats.quantizers.scales import Float16
+from qjax.formats.quantizers.search import Search, spread
 
 
-def _rounded(value: jax.Array) -> jax.Array:
+def _unfused(value: jax.Array) -> jax.Array:
     """Keeps XLA from merging the operation that made `value` with the next, which moves ties."""
     return jnp.where(value == value, value, jnp.nan)
 
 
 def _divide(value: jax.Array, constant: float) -> jax.Array:
     """A true division, where XLA would multiply by a rounded reciprocal."""
-    return _rounded(value / lax.optimization_barrier(np.float32(constant)))
+    return _unfused(value / lax.optimization_barrier(np.float32(constant)))
 
 
-def centred(weights: jax.Array, zero: int) -> dict[str, jax.Array]:
-    """The weight of the largest magnitude gets code 0, of `2 * zero` codes."""
-    d = (extreme(weights, -1) + 0.0) / -zero
-    codes = _rounded(weights * reciprocal(d)) + (zero + 0.5)
-    return {"d": float16_bits(d), "codes": jnp.clip(codes, 0, 2 * zero - 1).astype(jnp.int32)}
+def _round_half_away(value: jax.Array) -> jax.Array:
+    """Exact, as the addend is the float just below a half. `lax.round` is not vectorized."""
+    almost_half = np.nextafter(np.float32(0.5), np.float32(0))
+    return (value + jnp.where(value < 0, -almost_half, almost_half)).astype(jnp.int32)
 
 
-def spanning(weights: jax.Array, max_code: int) -> dict[str, jax.Array]:
-    """The smallest weight gets code 0, and the largest `max_code`."""
-    low = weights.min(-1, keepdims=True)
-    d = _divide(weights.max(-1, keepdims=True) - low, max_code)
-    codes = jnp.clip(_rounded((weights - low) * reciprocal(d)) + 0.5, 0, max_code)
-    return {"d": float16_bits(d), "m": float16_bits(low), "codes": codes.astype(jnp.int32)}
+def _largest_magnitude(weights: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:
+    """Magnitudes order as their bits do, with NaN on top, and integers reduce faster."""
+    bits = lax.bitcast_convert_type(abs(weights), jnp.int32)
+    return lax.bitcast_convert_type(bits.max(axis, keepdims=True), jnp.float32)
 
 
-def signed_bytes(weights: jax.Array, importance: jax.Array | None) -> dict[str, jax.Array]:
-    """The largest magnitude becomes 127."""
-    d = _divide(jnp.abs(weights).max(-1, keepdims=True), 127)
-    codes = lax.round(_rounded(weights * reciprocal(d)), lax.RoundingMethod.AWAY_FROM_ZERO)
-    return {"d": float16_bits(d), "codes": codes.astype(jnp.int32) + 128}
+def _signed_as_first(magnitude: jax.Array, weights: jax.Array, among: jax.Array) -> jax.Array:
+    """`magnitude`, with the sign of each block's first weight where `among` holds."""
+    place = lax.broadcasted_iota(jnp.int32, weights.shape, 2)
+    keys = jnp.where(among, 2 * place + jnp.signbit(weights).astype(jnp.int32), 1 << 16)
+    return jnp.where(keys.min(-1, keepdims=True) & 1 == 1, -magnitude, magnitude)
 
 
-def per_row(weights: jax.Array, importance: jax.Array | None, *, zero: int) -> dict[str, jax.Array]:
-    """The largest magnitude in a row becomes `zero - 1`."""
-    scale = _divide(jnp.abs(weights).max((1, 2), keepdims=True), zero - 1)
-    # Hides that the divisor is the same along the row, or XLA would multiply by its reciprocal.
-    divisor = jnp.where((scale == 0) | (weights == 0), 1, scale)
-    codes = lax.round(weights / divisor, lax.RoundingMethod.AWAY_FROM_ZERO)
-    return {
-        "scale": lax.bitcast_convert_type(scale, jnp.int32),
-        "codes": jnp.clip(codes, -zero, zero - 1).astype(jnp.int32) + zero,
-    }
+@dataclasses.dataclass(frozen=True)
+class Legacy:
+    """The `Quantizer` of 4- and 5-bit blocks: ggml's rounding, or a search if given importance.
+
+    Levels that start from 0 come with a minimum.
+    """
+
+    alphabet: Integers
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        if importance is not None:
+            return self._search()(weights, importance)
+        low, high = self.alphabet.low, self.alphabet.high
+        if low < 0:
+            largest = _largest_magnitude(weights)
+            peak = _signed_as_first(largest, weights, (abs(weights) == largest) & (largest > 0))
+            d = peak / low
+            fields = {"d": float16_bits(d)}
+        else:
+            least = weights.min(-1, keepdims=True)
+            least = _signed_as_first(abs(least), weights, weights == least)  # Zeros have signs.
+            weights = weights - least
+            d = _divide(_largest_magnitude(weights), high)
+            fields = {"d": float16_bits(d), "m": float16_bits(least)}
+        codes = clamp(_unfused(weights * reciprocal(d)) + (0.5 - low), 0, high - low)
+        return fields | self.alphabet.fields(codes.astype(jnp.int32))
+
+    def _search(self) -> Search:
+        low, high = self.alphabet.low, self.alphabet.high
+        if low < 0:
+            peaks = spread(low - 1.25, low + 1.5, 12) + spread(high - 0.75, high + 0.75, 6)
+            return Search(group_size=32, alphabet=self.alphabet, scales=Float16(), peaks=peaks)
+        return Search(
+            group_size=32,
+            alphabet=self.alphabet,
+            scales=Float16(),
+            peaks=spread(high - 0.75, high + 1, 6),
+            troughs=spread(-1, 0.75, 6),
+        )
 
 
-def halves(
-    weights: jax.Array, importance: jax.Array | None, *, dtype: type
-) -> dict[str, jax.Array]:
-    """Each weight becomes the nearest 16-bit float."""
-    bits = lax.bitcast_convert_type(weights.astype(dtype), jnp.uint16).astype(jnp.int32)
-    return {"low": bits, "high": bits >> 8}
+def signed_bytes(weights: jax.Array, importance: jax.Array | None) -> Values:
+    """The largest magnitude in a block becomes 127."""
+    d = _divide(_largest_magnitude(weights), 127)
+    codes = _round_half_away(_unfused(weights * reciprocal(d)))
+    return {"d": float16_bits(d), "codes": codes + 128}
+
+
+@dataclasses.dataclass(frozen=True)
+class PerRow:
+    """The `Quantizer` that makes the largest magnitude in a row `zero - 1`."""
+
+    zero: int
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        scale = _divide(_largest_magnitude(weights, (1, 2)), self.zero - 1)
+        # If the divisor were plainly the same along the row, XLA would multiply by its reciprocal.
+        divisor = jnp.where((scale == 0) | (weights == 0), 1.0, scale)
+        codes = _round_half_away(clamp(weights / divisor, -self.zero, self.zero - 1))
+        return {"scale": lax.bitcast_convert_type(scale, jnp.int32), "codes": codes + self.zero}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cast:
+    """The `Quantizer` that rounds each weight to a 16-bit float."""
+
+    dtype: DTypeLike
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        bits = lax.bitcast_convert_type(weights.astype(self.dtype), jnp.uint16).astype(jnp.int32)
+        return {"low": bits, "high": bits >> 8}

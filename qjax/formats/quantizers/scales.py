@@ -1,0 +1,112 @@
+"""The ways in which formats store a group's line, and how the search rounds to each."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.formats.field import float16
+from qjax.formats.quantizers.groups import (
+    IN_BLOCK,
+    Values,
+    clamp,
+    extreme,
+    float16_bits,
+    reciprocal,
+    total,
+)
+from qjax.formats.quantizers.search import Groups, Line, best_of, entry
+
+_SMALLEST_FLOAT16 = 2.0**-24
+_BLOCK_SCALE_TRIALS = (1, *np.linspace(0.9, 1.2, 16))  # Relative to the one that just fits.
+
+
+def _scale_bits(scale: jax.Array) -> jax.Array:
+    """`scale` as a float16, which is zero only if `scale` is."""
+    return float16_bits(jnp.sign(scale) * jnp.maximum(abs(scale), _SMALLEST_FLOAT16))
+
+
+class Float16:
+    """A block is one group: its step is the float16 `d`, and any offset the float16 `m`."""
+
+    max_offset = math.inf
+
+    def store(self, groups: Groups, line: Line) -> tuple[Line, Values]:
+        d = _scale_bits(line.step)
+        if line.offset is None:
+            return Line(float16(d)), {"d": d}
+        m = float16_bits(line.offset)
+        return Line(float16(d), float16(m)), {"d": d, "m": m}
+
+
+@dataclasses.dataclass(frozen=True)
+class SubScales:
+    """A step is the block's float16 `d` times a factor, which is stored as its place in `factors`.
+
+    An offset is `-dmin` times another such factor.
+
+    Attributes:
+      factors: what the integer `sub` stands for, in order.
+      unit: a constant by which the format multiplies `d`.
+      reach: how many factors on each side of the nearest are also tried.
+      split_at: the bits of `sub` from here up go in a second field.
+    """
+
+    factors: range
+    _: dataclasses.KW_ONLY
+    unit: float = 1
+    reach: int = 1
+    split_at: int | None = None
+
+    max_offset = 0.0
+
+    def store(self, groups: Groups, line: Line) -> tuple[Line, Values]:
+        spread = groups.weights if line.offset is None else groups.weights - line.offset
+        stiffness = groups.total((spread * reciprocal(line.step)) ** 2)
+        wanted, scales = [line.step / self.unit], {}
+        scales["d"] = self._block_scale(wanted[0], stiffness)
+        if line.offset is not None:
+            wanted.append(-line.offset)
+            scales["dmin"] = self._block_scale(wanted[1], total(groups.importance))
+        units = [float16(bits) for bits in scales.values()]
+        nearest = [self._nearest(value, unit) for value, unit in zip(wanted, units, strict=True)]
+
+        def line_of(factors: list[jax.Array]) -> Line:
+            offset = None if line.offset is None else -units[1] * factors[1]
+            return Line(units[0] * self.unit * factors[0], offset)
+
+        moves = np.indices([2 * self.reach + 1] * len(nearest)).reshape(len(nearest), -1)
+        moves = (moves - self.reach) * self.factors.step
+
+        def attempt(number: jax.Array, _: object) -> tuple[jax.Array, list[jax.Array]]:
+            factors = [
+                clamp(factor + entry(move, number), self.factors[0], self.factors[-1])
+                for factor, move in zip(nearest, moves, strict=True)
+            ]
+            return groups.error(line_of(factors)), factors
+
+        factors = best_of(moves.shape[1], attempt, nearest)
+        for name, factor in zip(("sub", "submin"), factors, strict=False):
+            scales[name] = ((factor - self.factors.start) / self.factors.step).astype(jnp.int32)
+        if self.split_at is not None:
+            scales["sub_high"] = scales["sub"] >> self.split_at
+        return line_of(factors), scales
+
+    def _nearest(self, wanted: jax.Array, scale: jax.Array) -> jax.Array:
+        """The factors that bring `scale` nearest to `wanted`."""
+        start, step = self.factors.start, self.factors.step
+        places = clamp((wanted * reciprocal(scale) - start) / step, 0, len(self.factors) - 1)
+        return start + step * jnp.rint(places)
+
+    def _block_scale(self, wanted: jax.Array, stiffness: jax.Array) -> jax.Array:
+        """The float16 whose multiples best match `wanted`, where a miss costs `stiffness * miss²`."""
+        fitting = extreme(wanted, IN_BLOCK) / max(self.factors, key=abs)
+
+        def attempt(number: jax.Array, _: object) -> tuple[jax.Array, jax.Array]:
+            bits = _scale_bits(fitting * entry(_BLOCK_SCALE_TRIALS, number))
+            misses = float16(bits) * self._nearest(wanted, float16(bits)) - wanted
+            return total(stiffness * misses**2, IN_BLOCK), bits
+
+        return best_of(len(_BLOCK_SCALE_TRIALS), attempt, _scale_bits(fitting))
