@@ -13,6 +13,9 @@ from qjax._qmatmul import qmatmul
 from qjax._quantize import fake_quantize, quantize
 from qjax._stack import stack
 from qjax._take import take
+from qjax._tuning.kernel import autotune_kernel
+from qjax._tuning.products import autotune
+from qjax._tuning.result import TuningResult
 from qjax.formats.convert import dequantize, from_bytes, to_bytes
 from qjax.formats.qarray import QArray, is_qarray
 from qjax.pallas.problem import Config
@@ -20,6 +23,9 @@ from qjax.pallas.problem import Config
 __all__ = [
     "Config",
     "QArray",
+    "TuningResult",
+    "autotune",
+    "autotune_kernel",
     "dequantize",
     "explain",
     "fake_quantize",

@@ -44,7 +44,7 @@ def explain(x: Any, w: Any, *, bias: Any = None, **options: Any) -> Explanation:
     for request, problem in products_in(traced.jaxpr):
         if is_empty(problem):
             return _without_kernel("An empty product", "there is nothing to compute")
-        device = _device_of((x, w))
+        device = describe_device(where_jit_runs((x, w)))
         choice = choice_for(request, problem, device)
         product = (
             f"{problem.dtype}{list(x.shape)} @ {w.format.name}{list(w.shape)}.T"
@@ -60,8 +60,8 @@ def _without_kernel(product: str, reason: str) -> Explanation:
     return Explanation(product, "xla", Config(), others)
 
 
-def _device_of(operands: Any) -> Device:
-    """Where jit would run a function of `operands`."""
+def where_jit_runs(operands: Any) -> Any:
+    """The `jax.Device` on which jit would run a function of `operands`."""
     committed = (
         next(iter(leaf.devices()))
         for leaf in jax.tree.leaves(operands)
@@ -69,7 +69,12 @@ def _device_of(operands: Any) -> Device:
     )
     device = next(committed, jax.config.jax_default_device)
     if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+        return jax.local_devices(backend=device)[0]
+    return device
+
+
+def describe_device(device: Any) -> Device:
+    """A `jax.Device` as the lowering will see it."""
     if device.platform != "gpu":
         return device_for(device.platform)
     return device_for("rocm" if "rocm" in device.client.platform_version.lower() else "cuda")

@@ -5,15 +5,17 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 Clock = Callable[[], float]
 Key = TypeVar("Key", bound=Hashable)
 
 CACHE_BYTES = 128 << 20  # More than a last-level cache holds.
+_MOST_COPIES = 4096
 
 _SIGNIFICANCE = 0.02  # How often the luck of the draw alone may pass for a win.
 _LEAST_GAIN = 0.03  # A smaller one is within what code and data placement change between runs.
@@ -90,6 +92,16 @@ def _repeat(call: Callable[[], Any], seconds: float, clock: Clock) -> float:
 def copies_to_outgrow_cache(nbytes: int) -> int:
     """How many copies of `nbytes` must be used in rotation for none to be found in a cache."""
     return -(-CACHE_BYTES // max(1, nbytes))
+
+
+def cold_copies(arrays: Any) -> Iterator[Any]:
+    """Copies of a pytree in an endless rotation, enough of them that no cache holds the next.
+
+    Rivals must draw from one rotation, or each finds in the cache what the last one read.
+    """
+    count = copies_to_outgrow_cache(sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)))
+    copies = (jax.tree.map(jnp.copy, arrays) for _ in range(1, min(count, _MOST_COPIES)))
+    return itertools.cycle([arrays, *copies])
 
 
 def rotating(fn: Callable[[Any], Any], arguments: Sequence[Any]) -> Callable[[], Any]:

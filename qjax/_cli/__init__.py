@@ -15,8 +15,11 @@ from absl import flags
 from absl.flags import argparse_flags
 
 _COMMANDS = {
+    "bench": "time qmatmul on this machine, beside dense matmul",
+    "check": "check every format on this device against float64",
     "inspect": "list a GGUF file's tensors, formats and sizes",
     "quantize": "quantize a GGUF file's matrices",
+    "tune": "find and keep the fastest configs for a GGUF model",
 }
 
 _USER_ERRORS = (ValueError, TypeError, OSError, NotImplementedError, ModuleNotFoundError)

@@ -1,11 +1,12 @@
 """Which backend and config run a problem on a device."""
 
-import dataclasses
 import importlib
 from collections.abc import Mapping
 from typing import cast
 
+from qjax.lowering import tuned
 from qjax.lowering.backend import Backend, Device
+from qjax.lowering.tuned import Choice
 from qjax.pallas.problem import Config, Problem
 
 # In order of preference. Every problem has "xla", so those after it run only by name.
@@ -22,16 +23,25 @@ def check_name(name: str | None) -> None:
         raise ValueError(f"Unknown backend {name!r}. Use one of {', '.join(BACKENDS)}, or None.")
 
 
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """The backend and config that run."""
+def choose(
+    problem: Problem,
+    device: Device,
+    backend: str | None,
+    config: Config | None,
+    *,
+    tuning: bool = False,
+) -> Choice:
+    """The backend that runs the problem, with a complete config.
 
-    backend: str
-    config: Config
-
-
-def choose(problem: Problem, device: Device, backend: str | None, config: Config | None) -> Choice:
-    """The named backend, or else the first that can run the problem, with a complete config."""
+    What the caller leaves open comes from tuning's results, if `tuning` is set and there are any,
+    and else from the first backend that can run the problem.
+    """
+    if tuning and config is None and (found := tuned.find(problem, device, backend)):
+        try:
+            check_name(found.backend)
+            return choose(problem, device, found.backend, found.config)
+        except ValueError as error:
+            tuned.warn_ignored(f"{str(found)!r} does not suit this call ({error})")
     if backend is None:
         backend = next(name for name in BACKENDS if not load(name).refusal(problem, device))
     elif reason := load(backend).refusal(problem, device):

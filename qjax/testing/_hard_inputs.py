@@ -71,6 +71,11 @@ def _nan_rows(format: Format, draw: _Draw) -> np.ndarray:
     return raw
 
 
+def _exact_in_int8(x: np.ndarray) -> np.ndarray:
+    x[:, ::32] = np.inf
+    return np.rint(40 * x).clip(-127, 127)
+
+
 def _filled(value: float) -> Callable[[np.ndarray], np.ndarray]:
     return lambda x: np.full_like(x, value)
 
@@ -138,13 +143,14 @@ HARD_INPUTS = (
     # Integer sums that saturate or change sign.
     HardInput("w_lowest_code", _x=_filled(-1), _w=_lowest_codes),
     HardInput("w_highest_code", _x=_filled(1), _w=_highest_codes),
-    HardInput("w_one_bit_a_row", _w=_one_bit_a_row),
+    HardInput("w_one_bit_a_row", _x=_exact_in_int8, _w=_one_bit_a_row),
     # The ends of float16.
     HardInput("w_subnormal_scales", _w=_scales(2.0**-20, octaves=4)),
     HardInput("w_largest_scales", _w=_scales(65504, octaves=0)),
     HardInput("w_unequal_scales", _w=_scales(None, octaves=10)),
     # Edges of tiles.
-    *(HardInput(f"m_{m}", m=m) for m in (0, 1, 2, 3, 4, 6, 7, 8, 9, 63, 64, 65)),
+    *(HardInput(f"m_{m}", m=m, n=1025) for m in (0, 1, 2, 3, 4)),
+    *(HardInput(f"m_{m}", m=m) for m in (6, 7, 8, 9, 63, 64, 65)),
     *(HardInput(f"n_{n}", n=n) for n in (1, 4, 33, 32008)),
     *(HardInput(f"blocks_{blocks}", blocks=blocks) for blocks in (1, 17)),
 )

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -102,6 +103,23 @@ def assert_parity(
             + diagnose(actual, reference, bound, rows, weights, block_size)
         )
     return error
+
+
+def assert_alike(actual: ArrayLike, expected: ArrayLike) -> None:
+    """Raises unless two results of any computation differ by half-precision rounding at most."""
+    if not jnp.issubdtype(np.asarray(expected).dtype, jnp.floating):
+        np.testing.assert_array_equal(actual, expected, "The results differ.", strict=True)
+        return
+    actual, expected = _float64(actual), _float64(expected)
+    finite = np.isfinite(expected)
+    if actual.shape != expected.shape or (np.isfinite(actual) != finite).any():
+        raise AssertionError("The results differ in shape, or in where they are finite.")
+    actual, expected = actual[finite], expected[finite]
+    typical = np.linalg.norm(expected) / math.sqrt(max(1, expected.size))
+    bound = _DEVIATIONS * math.sqrt(HALF_NMSE) * (typical + np.abs(expected))
+    wrong = np.sum(np.abs(actual - expected) > bound)
+    if (error := nmse(actual, expected)) > HALF_NMSE or wrong:
+        raise AssertionError(f"The results differ: NMSE {error:.3g}, {wrong} elements far off.")
 
 
 def _float64(a: Any) -> np.ndarray:

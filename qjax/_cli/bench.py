@@ -1,0 +1,142 @@
+"""`qjax bench [FILE]`: qmatmul's error and speed on this machine, beside dense `jnp.matmul`."""
+
+import argparse
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+import qjax
+from qjax import _timing
+from qjax._cli import matrices
+from qjax._cli.arguments import ACTIVATIONS, add_activations, positive
+from qjax._gguf.load import mapped
+from qjax._table import format_table
+from qjax.formats import registry
+from qjax.lowering import select
+
+_FORMATS = ["q4_0", "q8_0", "q4_k", "q6_k"]
+_SHAPE = [4096, 4096]
+_QUANTIZED_ROWS = 256  # Seeded weights repeat after so many: a kernel cannot tell.
+_MOST_WEIGHTS = 1 << 25  # Of a file's matrix, or the dense rival would take gigabytes and minutes.
+_CHECKED_ROWS = 1024
+_ROUNDS = 5
+_TITLES = ("format", "N x K", "x", "backend", "M", "NMSE", "time", "GB/s", "GOP/s", "vs dense")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", nargs="?", help="a GGUF file (default: seeded weights)")
+    parser.add_argument("--formats", nargs="+", help=f"(default: {_FORMATS}, or the file's)")
+    parser.add_argument(
+        "--shape", type=positive, nargs=2, metavar=("N", "K"), help=f"(default: {_SHAPE})"
+    )
+    add_activations(parser, rows=[1, 8, 256])
+    parser.add_argument("--backend", choices=select.BACKENDS, help="(default: this device's)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    sources = _from_file(arguments) if arguments.file else _seeded(arguments)
+    rows: list[tuple[str, ...]] = []
+    total = len(sources) * len(arguments.m) * len(set(arguments.activations))
+    with tqdm(total=total, desc="timing", leave=False) as bar:
+        for source in sources:
+            for row in _measure(source(), arguments):
+                rows.append(row)
+                bar.update()
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+    print(format_table(_TITLES, rows, text_columns=4))
+    print(
+        f"\nNMSE is against float64. GB/s counts the weights, which rotate to stay out of caches.\n"
+        f"'vs dense' is the speed relative to jnp.matmul with {arguments.dtype} weights."
+    )
+    return int(any("WRONG" in row for row in rows))
+
+
+def _seeded(arguments: argparse.Namespace) -> list[Callable[[], qjax.QArray]]:
+    n, k = arguments.shape or _SHAPE
+    formats = [registry.get(name) for name in arguments.formats or _FORMATS]
+    for format in formats:
+        registry.check_row_length(format, k)
+
+    def make(format: qjax.formats.Format) -> qjax.QArray:
+        weights = np.random.default_rng(0).standard_normal((min(n, _QUANTIZED_ROWS), k), np.float32)
+        raw = qjax.to_bytes(qjax.quantize(weights, format))
+        return qjax.from_bytes(np.resize(raw, (n, raw.shape[1])), format, shape=(n, k))
+
+    return [functools.partial(make, format) for format in formats]
+
+
+def _from_file(arguments: argparse.Namespace) -> list[Callable[[], qjax.QArray]]:
+    """For each format, a matrix of the shape in which the file holds most of its weights."""
+    if arguments.shape:
+        raise ValueError("A file's tensors have their own shapes. Give a file or --shape.")
+    kinds = matrices.by_kind(qjax.load_gguf(arguments.file), arguments.file)
+    by_size = sorted(kinds.items(), key=lambda kind: sum(entry.nbytes for entry in kind[1]))
+    entries = {format: group[0] for (format, _), group in by_size}
+    formats = [registry.get(name) for name in arguments.formats or sorted(f.name for f in entries)]
+    if absent := [format.name for format in formats if format not in entries]:
+        raise ValueError(
+            f"{arguments.file!r} has no matrix in {', '.join(absent)}, only in "
+            f"{', '.join(format.name for format in entries)}."
+        )
+
+    def read(format: qjax.formats.Format) -> qjax.QArray:
+        n, k = entries[format].shape[-2:]
+        n = min(n, max(1, _MOST_WEIGHTS // k))
+        with mapped(entries[format]) as raw:
+            return qjax.from_bytes(raw[: n * format.row_bytes(k)], format, shape=(n, k))
+
+    return [functools.partial(read, format) for format in formats]
+
+
+def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[str, ...]]:
+    """The table's rows for one matrix."""
+    n, k = w.shape
+    dense = qjax.dequantize(w)
+    checked = np.unique(np.linspace(0, n - 1, _CHECKED_ROWS).astype(int))
+    checked_weights = np.asarray(dense)[checked]
+    copies, dense_copies = map(_timing.cold_copies, (w, dense.astype(arguments.dtype)))
+    for m in arguments.m:
+        x = jnp.asarray(np.random.default_rng(m).standard_normal((m, k)).astype(arguments.dtype))
+        options = {
+            mode: {"activations": ACTIVATIONS[mode], "backend": arguments.backend}
+            for mode in arguments.activations
+        }
+        calls = {
+            mode: _call(functools.partial(qjax.qmatmul, **options[mode]), x, copies)
+            for mode in options
+        }
+        calls["dense"] = _call(_dense_product, x, dense_copies)
+        timings = _timing.take_turns(calls, rounds=_ROUNDS)
+        for mode in options:
+            try:
+                y = jnp.asarray(np.asarray(calls[mode]())[:, checked])
+                error = qjax.testing.assert_parity(y, x, checked_weights, ACTIVATIONS[mode])
+            except AssertionError:
+                error = None
+            seconds = timings[mode].seconds
+            yield (
+                w.format.name,
+                f"{n} x {k}",
+                mode,
+                qjax.explain(x, w, **options[mode]).backend,
+                str(m),
+                "WRONG" if error is None else f"{error:.0e}",
+                _timing.format_seconds(seconds),
+                f"{w.nbytes / seconds / 1e9:.1f}",
+                f"{2 * m * n * k / seconds / 1e9:.0f}",
+                f"{timings['dense'].seconds / seconds:.2f}x",
+            )
+
+
+def _dense_product(x: jax.Array, w: jax.Array) -> jax.Array:
+    return jnp.matmul(x, w.T)
+
+
+def _call(fn: Callable[..., Any], x: jax.Array, copies: Iterator[Any]) -> Callable[[], Any]:
+    jitted = jax.jit(fn)
+    return lambda: jitted(x, next(copies))

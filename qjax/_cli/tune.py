@@ -1,0 +1,95 @@
+"""`qjax tune FILE`: `autotune` for a model's matrices."""
+
+import argparse
+import importlib
+import itertools
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import qjax
+from qjax._cli import matrices
+from qjax._cli.arguments import ACTIVATIONS, add_activations
+from qjax._table import printable
+from qjax.formats.format import Format
+from qjax.formats.layout import TILE, tiles_for
+from qjax.formats.qarray import QArray, Structure
+from qjax.lowering import select, tuned
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="a GGUF file; only its header is read")
+    add_activations(parser, rows=[1, 128])
+    parser.add_argument(
+        "--backend",
+        choices=[name for name in select.BACKENDS if name != "interpret"],
+        help="tune the calls that name this backend (default: those that leave it open)",
+    )
+    parser.add_argument("--budget", type=float, default=100, help="seconds (default: %(default)s)")
+    parser.add_argument("--save", metavar="FILE.json", help="also write the whole result there")
+    parser.add_argument("--plot", metavar="FILE.png", help="draw time against config")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # What would go wrong afterwards must go wrong before the minutes are spent.
+    for path in filter(None, (arguments.save, arguments.plot)):
+        _check_destination(path, arguments.file)
+    if arguments.plot:
+        plot = importlib.import_module("qjax._tuning.plot")
+        plot.check_extension(arguments.plot)
+
+    result = tune(arguments)
+    print(result)
+    print(printable(f"\nResults are kept in {tuned.folder()}."))
+    if arguments.save:
+        result.save(arguments.save)
+    if arguments.plot:
+        plot.draw(result, arguments.plot)
+
+
+def tune(arguments: argparse.Namespace) -> qjax.TuningResult:
+    model = qjax.load_gguf(arguments.file)
+    kinds = matrices.by_kind(model, arguments.file)
+    weights = [_placeholder(*kind) for kind, entries in kinds.items() for _ in entries]
+
+    def products(weights: list[QArray]) -> None:
+        for w, m, mode in itertools.product(weights, arguments.m, arguments.activations):
+            x = jnp.zeros((m, w.shape[-1]), arguments.dtype)
+            with qjax.options(activations=ACTIVATIONS[mode], backend=arguments.backend):
+                if w.ndim == 2:
+                    qjax.qmatmul(x, w)
+                else:
+                    ids = jnp.zeros((m, min(len(w), _experts_used(model.metadata))), jnp.int32)
+                    qjax.gather_qmatmul(x, w, ids)
+
+    return qjax.autotune(products, weights, budget=arguments.budget)
+
+
+def _placeholder(format: Format, shape: tuple[int, ...]) -> QArray:
+    """A matrix or a stack of experts that has a shape and no contents."""
+    *leading, n, k = shape
+    stack = (math.prod(leading),) if leading else ()
+    blocks = -(-k // format.block_size)
+    words = {
+        field.name: jax.ShapeDtypeStruct(
+            (*stack, tiles_for(n), field.words * (1 if field.per_row else blocks), TILE),
+            field.dtype,
+        )
+        for field in format.fields
+    }
+    return QArray(Structure(format, n, -k % format.block_size), words)
+
+
+def _experts_used(metadata: Mapping[str, Any]) -> int:
+    return max(1, int(metadata.get(f"{metadata.get('general.architecture')}.expert_used_count", 1)))
+
+
+def _check_destination(path: str, model: str) -> None:
+    if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
+        raise ValueError(f"Cannot write {path!r}. Name a file in a writable folder that exists.")
+    if os.path.exists(path) and os.path.samefile(path, model):
+        raise ValueError(f"Writing {path!r} would destroy the model. Name another file.")

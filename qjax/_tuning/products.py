@@ -1,0 +1,127 @@
+"""autotune: the tuner, for the products that a function reaches."""
+
+import collections
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+from qjax._explain import describe_device, where_jit_runs
+from qjax._primitive import Request, is_empty, products_in
+from qjax._tuning.arguments import split_arrays
+from qjax._tuning.result import TuningResult
+from qjax._tuning.search import Search, check_budget, search
+from qjax._tuning.workload import Workload, matrix_bytes
+from qjax.lowering import select
+from qjax.lowering.backend import Device
+from qjax.lowering.tuned import Choice, Key, key_of
+from qjax.pallas.problem import Config, Problem
+
+Product = tuple[Request, Problem]
+
+
+def autotune(
+    fn: Callable[..., Any],
+    *args: Any,
+    budget: float = 60.0,
+    apply: bool = True,
+    progress: bool = True,
+) -> TuningResult:
+    """Finds the fastest backend and config for each distinct qjax product in `fn(*args)`.
+
+    `fn` is traced, never run, and each product is timed apart on made-up operands. To tune the
+    backward products too, pass a function that takes the gradient. A call that gives its own
+    `config=` is left alone, and one that names a backend keeps it.
+
+    Args:
+      args: `jax.ShapeDtypeStruct` may stand for an array. A leaf of another kind is not traced.
+      budget: seconds for all the products together, compilation included.
+      apply: also call the result's `apply`, so that later calls use what was found.
+      progress: show a progress bar.
+    """
+    check_budget(budget)
+    deadline = time.perf_counter() + budget
+    arrays, rebuild = split_arrays(args)
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        raise TypeError("autotune runs kernels, so call it outside jit, grad and vmap.")
+
+    def traced(arrays: Sequence[Any]) -> list[Any]:
+        return split_arrays([fn(*rebuild(arrays))])[0]
+
+    jaxpr = jax.make_jaxpr(traced)(arrays)
+    products = [product for product in products_in(jaxpr.jaxpr) if not is_empty(product[1])]
+    held = sum(a.size * a.dtype.itemsize for a in split_arrays([arrays, jaxpr.consts])[0])
+    footprint = max(held, _least_weight_bytes(products))
+
+    jax_device = where_jit_runs(arrays)
+    device = describe_device(jax_device)
+    distinct = _distinct(products, device)
+    searches: dict[Key, Search[Choice]] = {}
+    with jax.default_device(jax_device):
+        for key, (request, problem) in tqdm(
+            distinct.items(), desc="tuning", unit="product", leave=False, disable=not progress
+        ):
+            choices = _choices(problem, device, request.backend)
+            start = time.perf_counter()
+            if start >= deadline and searches:
+                searches[key] = Search((), None, untried=len(choices))
+                continue
+            share = (deadline - start) / (len(distinct) - len(searches))
+            workload = Workload(request, problem, footprint)
+            searches[key] = search(
+                choices,
+                workload.prepare,
+                workload.check,
+                budget=start + share - time.perf_counter(),
+                repeats=workload.repeats,
+            )
+    result = TuningResult(searches)
+    if apply:
+        result.apply()
+    return result
+
+
+def _least_weight_bytes(products: Sequence[Product]) -> int:
+    """Counts weights that are hidden in closures: calls read a matrix each, or share a stack."""
+    calls = collections.Counter(problem for _, problem in products if not problem.transposed)
+    return sum(max(count, p.matrices) * matrix_bytes(p) for p, count in calls.items())
+
+
+def _distinct(products: Sequence[Product], device: Device) -> dict[Key, Product]:
+    """One product for each key that is open to tuning, those that read the most weights first."""
+    found: dict[Key, Product] = {}
+    reads: collections.Counter[Key] = collections.Counter()
+    for request, problem in products:
+        if request.config is None and request.backend != "interpret":
+            key = key_of(problem, device, request.backend)
+            found.setdefault(key, (request, problem))
+            reads[key] += problem.matrices * matrix_bytes(problem)
+    return {key: found[key] for key, _ in reads.most_common()}
+
+
+def _choices(problem: Problem, device: Device, backend: str | None) -> list[Choice]:
+    """The default, and then each valid choice that differs from those before it.
+
+    Their configs leave open what they can, so that they suit the other sizes of M in the key.
+    """
+    default = select.choose(problem, device, backend, None).backend
+
+    def offers(name: str) -> Iterator[Choice]:
+        if backend in (None, name) and not select.load(name).refusal(problem, device):
+            for config in Config(), *select.load(name).candidates(problem, device):
+                yield Choice(name, config)
+
+    # Kernels take turns. "xla" is the last resort, and "interpret" is for debugging.
+    kernels = [offers(name) for name in select.BACKENDS if name not in ("xla", "interpret")]
+    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kernels)))
+    distinct: dict[Choice, Choice] = {}
+    for choice in Choice(default, Config()), *turns, *offers("xla"):
+        try:
+            complete = select.choose(problem, device, choice.backend, choice.config)
+        except ValueError:
+            continue
+        distinct.setdefault(complete, choice)
+    return list(distinct.values())

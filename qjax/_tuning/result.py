@@ -1,0 +1,136 @@
+"""What `autotune` returns."""
+
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qjax._options import retrace_for_new_tuning
+from qjax._table import format_table, printable
+from qjax._timing import format_seconds
+from qjax._tuning.search import Search, Trial
+from qjax.lowering import tuned
+from qjax.lowering.tuned import Choice, Key
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class TuningResult:
+    """The configs that `autotune` found. It prints as a table.
+
+    Attributes:
+      searches: for each distinct product, its `.best` backend and config and all its `.trials`.
+    """
+
+    searches: Mapping[Key, Search[Choice]]
+
+    def apply(self) -> None:
+        """Makes later calls use these configs, in this process and, by the cache folder, in others.
+
+        Every jitted function is traced again at its next call.
+        """
+        choices = {key: found.best for key, found in self.searches.items() if found.best}
+        current = {k: v for k, v in choices.items() if k.kernel_version == tuned.KERNEL_VERSION}
+        if stale := len(choices) - len(current):
+            tuned.warn_ignored(f"{stale} were measured with another release's kernels")
+        if current:
+            tuned.remember(current)
+            retrace_for_new_tuning()
+
+    def merge(self, *others: "TuningResult") -> "TuningResult":
+        """All the searches together. Of several for one product, the last with a winner counts."""
+        searches = dict(self.searches)
+        for other in others:
+            searches |= {k: v for k, v in other.searches.items() if v.best or k not in searches}
+        return TuningResult(searches)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes JSON that `TuningResult.load` reads."""
+        searches = [
+            {
+                "key": vars(key),
+                **vars(found),
+                "trials": [vars(trial) | trial.config.to_json() for trial in found.trials],
+            }
+            for key, found in self.searches.items()
+        ]
+        tuned.write_json(Path(path), {"searches": searches})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "TuningResult":
+        """Reads what `save` wrote, without applying it."""
+        text = Path(path).read_bytes()
+        try:
+            data = json.loads(text)
+            if data["version"] != tuned.FILE_VERSION:
+                raise ValueError(f"version {data['version']!r} needs a later release of qjax")
+            return cls({Key(**entry["key"]): _search_from(entry) for entry in data["searches"]})
+        except tuned.MALFORMED as error:
+            raise ValueError(
+                f"{os.fspath(path)!r} is not a tuning result that qjax can read: {error!r}. "
+                "Tune again, and save it anew."
+            ) from None
+
+    def __repr__(self) -> str:
+        if not self.searches:
+            return "No qjax product is open to tuning."
+        titles = ("product", "best", "default", "tuned", "speedup", "tried", "failed")
+        tables = []
+        for device in dict.fromkeys(key.device for key in self.searches):
+            searches = {key: found for key, found in self.searches.items() if key.device == device}
+            rows = [(describe(key), *_summary(found)) for key, found in searches.items()]
+            tables.append(f"{printable(device)}\n{format_table(titles, rows, text_columns=2)}")
+        return "\n\n".join(tables)
+
+
+def describe(key: Key) -> str:
+    """Such as `q4_0 576x1536 M=8 float32 int8`."""
+    words = {
+        f"{key.format} {key.n}x{key.k} M={key.m} {key.dtype}": True,
+        f"groups={key.groups}": key.groups > 1,
+        "int8": key.int8,
+        "highest": key.precise,
+        "backward": key.transposed,
+        f"on {key.backend}": key.backend,
+    }
+    return " ".join(word for word, applies in words.items() if applies)
+
+
+def _summary(found: Search[Choice]) -> tuple[str, ...]:
+    tried = f"{len(found.trials)}/{len(found.trials) + found.untried}"
+    failed = str(sum(trial.failure is not None for trial in found.trials))
+    if found.winner is None:
+        reason = found.trials[0].failure if found.trials else "out of time"
+        return f"none: {reason}", "-", "-", "-", tried, failed
+    times = (found.trials[index].seconds for index in (0, found.winner))
+    return (
+        str(found.best) if found.winner else f"{found.best} (default)",
+        *(format_seconds(seconds) if seconds else "failed" for seconds in times),
+        f"{found.speedup:.2f}x",
+        tried,
+        failed,
+    )
+
+
+def _search_from(data: Any) -> Search[Choice]:
+    trials = tuple(
+        Trial(
+            Choice.from_json(trial),
+            trial["seconds"] and _positive(trial["seconds"]),
+            trial["compile_seconds"] and _positive(trial["compile_seconds"]),
+            trial["failure"] and str(trial["failure"]),
+        )
+        for trial in data["trials"]
+    )
+    winner = data["winner"]
+    if winner is not None and trials[winner].failure:
+        raise ValueError("a config that failed is marked as the best")
+    return Search(trials, winner, _positive(data["speedup"]), int(data["untried"]))
+
+
+def _positive(number: float) -> float:
+    if not 0 < number < math.inf:
+        raise ValueError(f"{number!r} is no positive number")
+    return number

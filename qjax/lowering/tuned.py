@@ -1,0 +1,193 @@
+"""The store of tuned configs: a JSON file for each, in the user's cache folder.
+
+Each file is replaced whole, so processes need no lock, and damage costs only that one result.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import platform
+import re
+import uuid
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from qjax.lowering.backend import Device
+from qjax.pallas.problem import Config, Problem, given
+
+# Raise it when a change to a kernel or to its defaults makes earlier measurements misleading.
+KERNEL_VERSION = 1
+FILE_VERSION = 1
+
+# What reading JSON of the wrong form can raise.
+MALFORMED = (ValueError, TypeError, LookupError, RecursionError)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A backend and its config."""
+
+    backend: str
+    config: Config
+
+    def to_json(self) -> dict[str, Any]:
+        return {"backend": self.backend, "config": given(self.config)}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Choice":
+        return cls(str(data["backend"]), Config(**data["config"]))
+
+    def __str__(self) -> str:
+        fields = (f"{name}={value}" for name, value in given(self.config).items())
+        return " ".join([self.backend, *fields])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Key:
+    """The calls that share a tuned config. See `Problem`.
+
+    Attributes:
+      backend: the one that the call names, or None if the choice is open.
+      groups, m: rounded up to a power of two.
+    """
+
+    device: str
+    backend: str | None
+    format: str
+    groups: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+    int8: bool
+    precise: bool
+    transposed: bool
+    kernel_version: int
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if not isinstance(value := getattr(self, field.name), field.type):  # type: ignore[arg-type]
+                raise TypeError(f"a key's {field.name} cannot be {value!r}")
+
+
+def key_of(problem: Problem, device: Device, backend: str | None) -> Key:
+    return Key(
+        device=_describe(device),
+        backend=backend,
+        format=problem.format.name,
+        groups=1 << (problem.groups - 1).bit_length(),
+        m=1 << (problem.m - 1).bit_length(),
+        n=problem.n,
+        k=problem.k,
+        dtype=problem.dtype.name,
+        int8=problem.int8,
+        precise=problem.precise,
+        transposed=problem.transposed,
+        kernel_version=KERNEL_VERSION,
+    )
+
+
+def _describe(device: Device) -> str:
+    if device.platform != "cpu":
+        return f"{device.platform} {device.kind}"
+    # JAX calls every CPU "cpu", and a config that suits two threads need not suit sixty.
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = max(1, (cores or 1) // jax.local_device_count("cpu"))
+    return f"{_cpu_model()}, threads={threads}"
+
+
+@functools.cache
+def _cpu_model() -> str:
+    from llvmlite import binding  # Slow to import.
+
+    cpuinfo = Path("/proc/cpuinfo")
+    name = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    return f"{name[1] if name else platform.machine()} ({binding.get_host_cpu_name()})"
+
+
+def folder() -> Path:
+    cache = os.environ.get("QJAX_CACHE_DIR") or os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "qjax"
+    )
+    return Path(os.path.expanduser(cache), "tuning")
+
+
+def _path(key: Key) -> Path:
+    # Each version has a folder, so that two releases on one machine keep their own results.
+    call = json.dumps(vars(key) | {"kernel_version": None}, sort_keys=True)
+    name = hashlib.sha256(call.encode()).hexdigest()[:32]
+    return folder() / f"kernels-{key.kernel_version}" / f"{name}.json"
+
+
+_unsaved: dict[Path, Choice] = {}  # What the folder would not take.
+
+
+def find(problem: Problem, device: Device, backend: str | None) -> Choice | None:
+    """What tuning has chosen for a call that names `backend`, if anything."""
+    if device.exporting or not (_unsaved or os.path.exists(folder())):
+        return None
+    choice = _read(key_of(problem, device, backend))
+    if choice is None and backend is not None:
+        choice = _read(key_of(problem, device, None))
+    return choice if choice and backend in (None, choice.backend) else None
+
+
+def _read(key: Key) -> Choice | None:
+    path = _path(key)
+    if path in _unsaved:
+        return _unsaved[path]
+    try:
+        data = json.loads(path.read_bytes())
+        if data["version"] != FILE_VERSION:
+            raise ValueError(f"its version is {data['version']!r}, not {FILE_VERSION}")
+        if Key(**data["key"]) != key:
+            raise ValueError("it is for another call")
+        return Choice.from_json(data)
+    except FileNotFoundError:
+        if any(folder().glob(f"*/{path.name}")):
+            warn_ignored(f"those in {str(folder())!r} were measured with another release's kernels")
+    except (OSError, *MALFORMED) as error:
+        warn_ignored(f"{str(path)!r} cannot be read ({error!r})")
+    return None
+
+
+def warn_ignored(reason: str) -> None:
+    warnings.warn(
+        f"qjax uses default configs instead of tuned ones: {reason}. Tune again to replace them.",
+        stacklevel=2,
+    )
+
+
+def remember(choices: Mapping[Key, Choice]) -> None:
+    """Stores `choices`, or with a warning holds them for this process alone."""
+    failure = None
+    for key, choice in choices.items():
+        path = _path(key)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, {"key": vars(key), **choice.to_json()})
+            _unsaved.pop(path, None)
+        except OSError as error:
+            _unsaved[path], failure = choice, error
+    if failure:
+        warnings.warn(
+            f"qjax cannot store tuning results in {str(folder())!r} ({failure.strerror}), so other "
+            "processes will use default configs. Set QJAX_CACHE_DIR to a writable folder.",
+            stacklevel=2,
+        )
+
+
+def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    """Replaces `path` in one step, so that no reader sees a part of it."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(json.dumps({"version": FILE_VERSION, **data}, indent=1) + "\n")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
