@@ -27,7 +27,7 @@ _PLAIN_ITEMS = {**_PLAIN_SCALARS, int: np.dtype("<i4")}
 
 _MAX_NESTING = 16
 _LENGTH = struct.Struct("<Q")
-_TEXT = ("utf-8", "surrogateescape")  # Some vocabularies hold pieces of characters.
+_ENCODING, _ERRORS = "utf-8", "surrogateescape"  # Some vocabularies hold pieces of characters.
 
 
 class Cursor:
@@ -54,7 +54,7 @@ class Cursor:
         return int.from_bytes(self.take(size), "little")
 
     def string(self) -> str:
-        return self.take(self.integer(8)).decode(*_TEXT)
+        return self.take(self.integer(8)).decode(_ENCODING, _ERRORS)
 
     def value(self) -> Any:
         """A type id and the value that follows it."""
@@ -71,13 +71,27 @@ class Cursor:
             raise ValueError(f"its metadata nests arrays more than {_MAX_NESTING} deep.")
         type_id, count = self.integer(4), self.integer(8)
         if type_id == _STRING:
-            self.expect(count, 8, "strings")
-            return [self.string() for _ in range(count)]
+            return self._strings(count)
         if type_id == _ARRAY:
             self.expect(count, 12, "arrays")
             return [self._array(depth + 1) for _ in range(count)]
         numbers = self._numbers(type_id, count)
         return numbers.tolist() if count and numbers.dtype in _PLAIN_ITEMS.values() else numbers
+
+    def _strings(self, count: int) -> list[str]:
+        """`count` calls of `string`, inlined, since a vocabulary is most of a header."""
+        self.expect(count, _LENGTH.size, "strings")
+        data, end, limit = self._data, self.position, len(self._data) - _LENGTH.size
+        strings: list[str] = []
+        for _ in range(count - 1):
+            start = end + _LENGTH.size
+            following = start + _LENGTH.unpack_from(data, end)[0]
+            if following > limit:
+                break
+            strings.append(data[start:following].decode(_ENCODING, _ERRORS))
+            end = following
+        self.position = end
+        return strings + [self.string() for _ in range(count - len(strings))]
 
     def _numbers(self, type_id: int, count: int) -> np.ndarray:
         if type_id not in _NUMBERS:
@@ -91,7 +105,7 @@ class Cursor:
 
 
 def encode_string(text: str | bytes) -> bytes:
-    data = text.encode(*_TEXT) if isinstance(text, str) else text
+    data = text.encode(_ENCODING, _ERRORS) if isinstance(text, str) else text
     return _LENGTH.pack(len(data)) + data
 
 

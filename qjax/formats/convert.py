@@ -43,11 +43,8 @@ def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArra
             "pass raw.ravel()."
         )
     stored = layout.unpack_bytes(format, data.reshape(math.prod(leading), n, row_bytes), k)
-    words = {
-        name: jax.device_put(array.reshape(*leading, *array.shape[1:]))
-        for name, array in stored.items()
-    }
-    return QArray(Structure(format, n, -k % format.block_size), words)
+    words = {name: array.reshape(*leading, *array.shape[1:]) for name, array in stored.items()}
+    return QArray(Structure(format, n, -k % format.block_size), jax.device_put(words))
 
 
 def _as_bytes(raw: Any) -> np.ndarray:
