@@ -5,14 +5,17 @@ from qjax import (
     formats,
     testing,
 )
+from qjax._experts import gather_qmatmul
 from qjax._explain import explain
 from qjax._gguf.load import load_gguf
 from qjax._gguf.save import save_gguf
 from qjax._options import options
 from qjax._qmatmul import qmatmul
 from qjax._quantize import fake_quantize, quantize
+from qjax._shard import shard
 from qjax._stack import stack
 from qjax._take import take
+from qjax._trees import dequantize_tree, quantize_tree
 from qjax._tuning.kernel import autotune_kernel
 from qjax._tuning.products import autotune
 from qjax._tuning.result import TuningResult
@@ -27,16 +30,20 @@ __all__ = [
     "autotune",
     "autotune_kernel",
     "dequantize",
+    "dequantize_tree",
     "explain",
     "fake_quantize",
     "formats",
     "from_bytes",
+    "gather_qmatmul",
     "is_qarray",
     "load_gguf",
     "options",
     "qmatmul",
     "quantize",
+    "quantize_tree",
     "save_gguf",
+    "shard",
     "stack",
     "take",
     "testing",

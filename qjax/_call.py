@@ -42,11 +42,19 @@ class Call:
         y = product(x, ids, *stored_matrices(w).values(), request=self.request)
         return drop_padding_rows(w, y, axis=-1)
 
+    def multiply_dense(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """`x @ w.mT` for a plain array, summed in float32 or wider."""
+        wide = jnp.float64 if jnp.float64 in (x.dtype, w.dtype) else jnp.float32
+        if x.dtype != w.dtype:
+            x, w = x.astype(wide), w.astype(wide)
+        axes = "k,...nk->...n" if x.ndim == 1 else "...mk,...nk->...mn"
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.einsum(axes, x, w, precision=self.precision, preferred_element_type=wide)
+
 
 def resolve(
     x: Any,
     w: Any,
-    *,
     activations: str | None,
     precision: lax.PrecisionLike,
     preferred_element_type: DTypeLike | None,

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir
 
+from qjax._jax_private import without_varying_checks
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
 from qjax.lowering import select
@@ -119,10 +120,11 @@ def _run_eagerly(*operands: jax.Array, request: Request) -> jax.Array:
     return product_p.bind(*operands, request=request)
 
 
-def _tangent(dx: jax.Array, x: jax.Array, *weights: jax.Array, request: Request) -> jax.Array:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -> Any:
+    y = product(*primals, request=request)
     if request.int8:  # Straight through the rounding, and so by another kernel than config's.
         request = dataclasses.replace(request, int8=False, config=None)
-    return product(dx, *weights, request=request)
+    return y, product(ad.instantiate_zeros(tangents[0]), *primals[1:], request=request)
 
 
 def _transpose(dy: Any, x: Any, *weights: jax.Array, request: Request) -> list[Any]:
@@ -131,11 +133,6 @@ def _transpose(dy: Any, x: Any, *weights: jax.Array, request: Request) -> list[A
     )
     dx = None if type(dy) is ad.Zero else product(dy, *weights, request=request)
     return [dx if dx is None else dx.astype(x.aval.dtype), *(None for _ in weights)]
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -> Any:
-    y = product(*primals, request=request)
-    return y, _tangent(ad.instantiate_zeros(tangents[0]), *primals, request=request)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, request: Request) -> Any:
@@ -181,7 +178,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
 
     # A backend sees one device's arrays, and need not know how they vary over a mesh.
     local = [jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
-    return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=local), *operands)
+    with without_varying_checks():
+        return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=local), *operands)
 
 
 ad.primitive_jvps[product_p] = _jvp

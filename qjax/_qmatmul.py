@@ -11,7 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax._call import Call, resolve
-from qjax.formats.qarray import QArray, matrix_ids
+from qjax._mesh import Placement, placement_of
+from qjax.formats.qarray import QArray, matrix_ids, single_view
 from qjax.pallas.problem import Config
 
 
@@ -43,33 +44,23 @@ def qmatmul(
     Returns:
       `[..., N]`, differentiable in x and bias.
     """
-    return _qmatmul(x, w, bias, activations, precision, preferred_element_type, backend, config)
+    return _qmatmul(x, w, bias, (activations, precision, preferred_element_type, backend, config))
 
 
 # The checks are inside jit too, so a repeated call costs one look-up, traced or eager.
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7))
+@functools.partial(jax.jit, static_argnums=3)
 def _qmatmul(
-    x: jax.Array,
-    w: QArray | jax.Array,
-    bias: jax.Array | None,
-    activations: str | None,
-    precision: lax.PrecisionLike,
-    preferred_element_type: DTypeLike | None,
-    backend: str | None,
-    config: Config | None,
+    x: jax.Array, w: QArray | jax.Array, bias: jax.Array | None, options: tuple[Any, ...]
 ) -> jax.Array:
-    call = resolve(
-        x,
-        w,
-        activations=activations,
-        precision=precision,
-        preferred_element_type=preferred_element_type,
-        backend=backend,
-        config=config,
-    )
+    call = resolve(x, w, *options)
     _check_batch(x.shape, w.shape)
     x = call.prepare(x)
-    y = _packed(call, x, w) if isinstance(w, QArray) else _dense(call, x, w)
+    if not isinstance(w, QArray):
+        y = call.multiply_dense(x, w)
+    elif placement := placement_of(w := single_view(w), x):
+        y = _over_mesh(call, x, w, placement)
+    else:
+        y = _packed(call, x, w)
     return (y if bias is None else _add_bias(y, bias)).astype(call.dtype)
 
 
@@ -83,27 +74,43 @@ def _check_batch(x: tuple[int, ...], w: tuple[int, ...]) -> None:
         ) from None
 
 
+def _outer_shapes(x: jax.Array, w: QArray) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The result's shape without N, and the size of w along each of those axes."""
+    batch, rows = lax.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2:-1]
+    sizes = (1,) * (len(batch) - (w.ndim - 2)) + w.shape[:-2] + (1,) * len(rows)
+    return batch + rows, sizes
+
+
 def _packed(call: Call, x: jax.Array, w: QArray) -> jax.Array:
     """Each matrix of w is a group, and all the rows of x that meet it are that group's rows."""
-    *matrices, n, k = w.shape
-    outer = (*lax.broadcast_shapes(x.shape[:-2], tuple(matrices)), *x.shape[-2:-1])
-    sizes = (*matrices, *(1 for _ in x.shape[-2:-1]))
-    own = [axis + len(outer) - len(sizes) for axis, size in enumerate(sizes) if size != 1]
+    n, k = w.shape[-2:]
+    outer, sizes = _outer_shapes(x, w)
+    own = [axis for axis, size in enumerate(sizes) if size != 1]
     order = [*own, *(axis for axis in range(len(outer) + 1) if axis not in own)]
 
     x = lax.transpose(jnp.broadcast_to(x, (*outer, k)), order)
-    rows = x.reshape(math.prod(matrices), math.prod(x.shape[len(own) : -1]), k)
+    rows = x.reshape(math.prod(sizes), math.prod(x.shape[len(own) : -1]), k)
     y = call.multiply(rows, w, matrix_ids(w).reshape(-1))
     return lax.transpose(y.reshape(*x.shape[:-1], n), np.argsort(order).tolist())
 
 
-def _dense(call: Call, x: jax.Array, w: jax.Array) -> jax.Array:
-    wide = jnp.float64 if jnp.float64 in (x.dtype, w.dtype) else jnp.float32
-    if x.dtype != w.dtype:
-        x, w = x.astype(wide), w.astype(wide)
-    subscripts = "k,...nk->...n" if x.ndim == 1 else "...mk,...nk->...mn"
-    with jax.numpy_rank_promotion("allow"):
-        return jnp.einsum(subscripts, x, w, precision=call.precision, preferred_element_type=wide)
+def _over_mesh(call: Call, x: jax.Array, w: QArray, placement: Placement) -> jax.Array:
+    """Each device multiplies by its own part of w. A split of K ends in a sum."""
+    if x.ndim == 1:
+        return _over_mesh(call, x[np.newaxis], w, placement).squeeze(-2)
+    *batch_axes, n_axes, k_axes = placement.visible
+    outer, sizes = _outer_shapes(x, w)
+    x = jnp.broadcast_to(x, (*outer, x.shape[-1]))
+    of_w = (*[()] * (len(outer) - len(batch_axes) - 1), *batch_axes, ())
+    of_x = placement.split_rows(x, free=[size == 1 for size in sizes])
+    spec = tuple(a or b for a, b in zip(of_w, of_x, strict=True))
+    return placement.run(
+        lambda part, x: _packed(call, x, part),
+        w,
+        (x, (*spec, k_axes)),
+        result=(*spec, n_axes),
+        summed=k_axes,
+    )
 
 
 def _add_bias(y: jax.Array, bias: Any) -> jax.Array:

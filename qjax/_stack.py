@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.formats.qarray import QArray, materialize
+from qjax.formats.qarray import QArray, materialize, single_view
 
 
 def stack(ws: Iterable[QArray]) -> QArray:
@@ -36,8 +36,7 @@ def stack(ws: Iterable[QArray]) -> QArray:
 
 def view(w: QArray, index: Any) -> QArray:
     """`w[index]` for a stack and one int32, which is clamped as JAX clamps any index."""
-    if np.ndim(w._index):  # A batch of views, as vmap returns: no one stack lies under it.
-        w = materialize(w)
+    w = single_view(w)
     size, depth = len(w), w._structure.indexed_axes
     arrays = jnp if isinstance(index, jax.Array) else np
     index = arrays.clip(arrays.where(index < 0, index + size, index), 0, size - 1)

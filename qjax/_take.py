@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax._call import check_weights
+from qjax._mesh import Placement, placement_of
 from qjax.formats.decode import decode_rows
 from qjax.formats.layout import TILE, tiles_for
 from qjax.formats.qarray import QArray, matrix_ids, stored_matrices
@@ -54,8 +55,27 @@ def _take(w: QArray | jax.Array, indices: jax.Array, dtype: np.dtype[Any]) -> ja
     if n == 0:
         return jnp.full((*indices.shape, k), jnp.nan, dtype)
     rows = positions(indices, n)
-    values = _decode(w, rows) if isinstance(w, QArray) else w.at[rows].get(mode="clip")
+    if not isinstance(w, QArray):
+        values = w.at[rows].get(mode="clip")
+    elif placement := placement_of(w, rows):
+        values = _over_mesh(w, rows, placement)
+    else:
+        values = _decode(w, rows)
     return jnp.where(lax.expand_dims(rows >= 0, [-1]), values.astype(dtype), jnp.nan)
+
+
+def _over_mesh(w: QArray, rows: jax.Array, placement: Placement) -> jax.Array:
+    """Each row comes from the device that holds it. Summing bits keeps the sign of a zero."""
+    n_axes, k_axes = placement.visible
+    spec = placement.split_rows(rows, free=[True] * rows.ndim)
+
+    def local(part: QArray, rows: jax.Array) -> jax.Array:
+        rows -= lax.axis_index(n_axes) * len(part)
+        here = lax.expand_dims((rows >= 0) & (rows < len(part)), [-1])
+        return jnp.where(here, _decode(part, rows).view(jnp.int32), 0)
+
+    bits = placement.run(local, w, (rows, spec), result=(*spec, k_axes), summed=n_axes)
+    return bits.view(jnp.float32)
 
 
 def _decode(w: QArray, rows: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """QArray: quantized weights as a pytree."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -9,8 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qjax.formats import registry
 from qjax.formats.format import Format
 from qjax.formats.layout import LAYOUT_VERSION, TILE, tiles_for
+
+Axes = tuple[str, ...]  # The mesh axes that split one axis of an array.
+Spec = tuple[Axes, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +29,30 @@ class Structure:
       segment_rows: the rows are stored in segments of this many, each padded to whole tiles.
       k_padding: weights that fill up the last block of each row.
       indexed_axes: in a view `stack[i]`, how many of the stored leading axes the index stands for.
+      spec: how `shard` split the last stored axes, ending in N and K. Over automatic mesh axes,
+        the leaves' types name the mesh but not this.
     """
 
     format: Format
     segment_rows: int
     k_padding: int = 0
     indexed_axes: int = 0
+    spec: Spec = ()
+
+    def serialize(self) -> bytes:
+        fields = vars(self) | {"format": self.format.name, "layout": LAYOUT_VERSION}
+        return json.dumps(fields).encode()
+
+    @classmethod
+    def deserialize(cls, data: bytes) -> "Structure":
+        fields = json.loads(data)
+        if (layout := fields.pop("layout")) != LAYOUT_VERSION:
+            raise ValueError(
+                f"This QArray was stored in layout {layout}, but this qjax reads layout "
+                f"{LAYOUT_VERSION}. Upgrade qjax."
+            )
+        format, spec = registry.get(fields.pop("format")), fields.pop("spec")
+        return cls(format=format, spec=tuple(map(tuple, spec)), **fields)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -114,9 +137,19 @@ class QArray:
             "values, qjax.to_bytes(w) for its bytes, or qjax.qmatmul(x, w) to multiply."
         )
 
+    def __getstate__(self) -> tuple[bytes, dict[str, Any], Any]:
+        return self._structure.serialize(), self._words, self._index
+
+    def __setstate__(self, state: tuple[bytes, dict[str, Any], Any]) -> None:
+        structure, self._words, self._index = state
+        self._structure = Structure.deserialize(structure)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
-        # Checkpoints keep only names and arrays, so the names say how to read the arrays.
+        # Checkpoints keep only names and arrays, so the names say all that the shapes do not.
+        rows, padding = self._structure.segment_rows, self._structure.k_padding
         prefix = f"{self.format.name}_v{LAYOUT_VERSION}_"
+        prefix += f"rows{rows}_" if rows % TILE else ""
+        prefix += f"pad{padding}_" if padding else ""
         leaves = [(prefix + name, words) for name, words in self._words.items()]
         if self._structure.indexed_axes:
             leaves.append(("view_index", self._index))
@@ -150,6 +183,14 @@ class QArray:
         def __matmul__(self, other: Any) -> jax.Array: ...
 
 
+jax.export.register_pytree_node_serialization(
+    QArray,
+    serialized_name="qjax.QArray",
+    serialize_auxdata=Structure.serialize,
+    deserialize_auxdata=Structure.deserialize,
+)
+
+
 def is_qarray(leaf: Any) -> bool:
     """Whether `leaf` is a QArray: an `is_leaf=` for tree utilities."""
     return isinstance(leaf, QArray)
@@ -162,8 +203,26 @@ def stored_matrices(w: QArray) -> dict[str, jax.Array]:
     """
     return {
         name: jnp.reshape(a, (math.prod(a.shape[:-3]), *a.shape[-3:]))
-        for name, a in w._words.items()
+        for name, a in _checked_words(w).items()
     }
+
+
+def _checked_words(w: QArray) -> dict[str, Any]:
+    """The leaves, sure to agree with each other, since a kernel trusts their sizes."""
+    format, words = w.format, dict(w._words)
+    blocks = (w.shape[-1] + w._structure.k_padding) // format.block_size
+    outer = words[format.block_fields[0].name].shape[:-2]
+    for field in format.fields:
+        a = words[field.name]
+        if field.per_row and a.shape[-2:-1] > (field.words,):  # A copy for each shard along K.
+            a = words[field.name] = a.reshape(*outer, -1, field.words, TILE).max(axis=-3)
+        shape = (*outer, field.words * (1 if field.per_row else blocks), TILE)
+        if (a.shape, a.dtype) != (shape, field.dtype):
+            raise ValueError(
+                f"The leaf {field.name!r} of {w!r} is {a.dtype}{list(a.shape)}, but must be "
+                f"{field.dtype}{list(shape)}. Do not cast or cut a QArray's leaves."
+            )
+    return words
 
 
 def matrix_ids(w: QArray) -> jax.Array | np.ndarray:
@@ -183,12 +242,18 @@ def matrix_ids(w: QArray) -> jax.Array | np.ndarray:
 
 
 def materialize(w: QArray) -> QArray:
-    """`w`, copied out of its stack if it is a view."""
+    """`w` in its plainest form: copied out of its stack if it is a view."""
     if not w._structure.indexed_axes:
-        return w
+        return QArray(w._structure, _checked_words(w))
     ids = matrix_ids(w)
     picked = {name: jnp.take(a, ids, axis=0, mode="clip") for name, a in stored_matrices(w).items()}
-    return QArray(dataclasses.replace(w._structure, indexed_axes=0), picked)
+    spec = w._structure.spec[np.ndim(w._index) - w.ndim :]
+    return QArray(dataclasses.replace(w._structure, indexed_axes=0, spec=spec), picked)
+
+
+def single_view(w: QArray) -> QArray:
+    """`w`, copied out if it is a batch of views, as vmap returns: no one stack lies under those."""
+    return materialize(w) if np.ndim(w._index) else w
 
 
 def drop_padding_rows(w: QArray, values: jax.Array, axis: int) -> jax.Array:
