@@ -12,8 +12,7 @@ from tqdm import tqdm
 
 import qjax
 from qjax import _timing
-from qjax._cli import matrices
-from qjax._cli.arguments import ACTIVATIONS, add_activations, positive
+from qjax._cli.common import ACTIVATIONS, add_activations, by_kind, machine, positive
 from qjax._gguf.load import mapped
 from qjax._table import format_table
 from qjax.formats import registry
@@ -47,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
             for row in _measure(source(), arguments):
                 rows.append(row)
                 bar.update()
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+    print(machine())
     print(format_table(_TITLES, rows, text_columns=4))
     print(
         f"\nNMSE is against float64. GB/s counts the weights, which rotate to stay out of caches.\n"
@@ -74,7 +73,7 @@ def _from_file(arguments: argparse.Namespace) -> list[Callable[[], qjax.QArray]]
     """For each format, a matrix of the shape in which the file holds most of its weights."""
     if arguments.shape:
         raise ValueError("A file's tensors have their own shapes. Give a file or --shape.")
-    kinds = matrices.by_kind(qjax.load_gguf(arguments.file), arguments.file)
+    kinds = by_kind(qjax.load_gguf(arguments.file), arguments.file)
     by_size = sorted(kinds.items(), key=lambda kind: sum(entry.nbytes for entry in kind[1]))
     entries = {format: group[0] for (format, _), group in by_size}
     formats = [registry.get(name) for name in arguments.formats or sorted(f.name for f in entries)]
@@ -128,7 +127,7 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
                 "WRONG" if error is None else f"{error:.0e}",
                 _timing.format_seconds(seconds),
                 f"{w.nbytes / seconds / 1e9:.1f}",
-                f"{2 * m * n * k / seconds / 1e9:.0f}",
+                f"{2 * m * n * k / seconds / 1e9:.1f}",
                 f"{timings['dense'].seconds / seconds:.2f}x",
             )
 

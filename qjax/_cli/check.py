@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 import qjax
+from qjax._cli.common import machine
 from qjax._table import format_table, printable
 from qjax.formats import registry
 from qjax.formats.format import Format
@@ -90,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
         rows.append((format.name, backend, *cells))
 
     titles = ("format", "backend", "take", *(column.title for column in columns))
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+    print(machine())
     print(format_table(titles, rows, text_columns=2))
     print("\nFigures are the worst NMSE against float64; '-' is a call that the backend refuses.")
     print(*failures, f"{len(failures)} failed." if failures else "All passed.", sep="\n")

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import qjax
-from qjax._cli import matrices
-from qjax._cli.arguments import ACTIVATIONS, add_activations
+from qjax._cli.common import ACTIVATIONS, add_activations, by_kind
 from qjax._table import printable
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE, tiles_for
@@ -53,7 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def tune(arguments: argparse.Namespace) -> qjax.TuningResult:
     model = qjax.load_gguf(arguments.file)
-    kinds = matrices.by_kind(model, arguments.file)
+    kinds = by_kind(model, arguments.file)
     weights = [_placeholder(*kind) for kind, entries in kinds.items() for _ in entries]
 
     def products(weights: list[QArray]) -> None:

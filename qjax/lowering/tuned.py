@@ -78,7 +78,7 @@ class Key:
 
 def key_of(problem: Problem, device: Device, backend: str | None) -> Key:
     return Key(
-        device=_describe(device),
+        device=device_name(device),
         backend=backend,
         format=problem.format.name,
         groups=1 << (problem.groups - 1).bit_length(),
@@ -93,7 +93,8 @@ def key_of(problem: Problem, device: Device, backend: str | None) -> Key:
     )
 
 
-def _describe(device: Device) -> str:
+def device_name(device: Device) -> str:
+    """What tells `device` from any other on which kernels run at other speeds."""
     if device.platform != "cpu":
         return f"{device.platform} {device.kind}"
     # JAX calls every CPU "cpu", and a config that suits two threads need not suit sixty.

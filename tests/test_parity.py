@@ -1,0 +1,264 @@
+"""The promised numerics and the hard inputs, on each backend that runs on a CPU.
+
+Each case compiles a kernel, so the plain run takes a cross-section and `-m slow` the rest.
+"""
+
+import dataclasses
+import functools
+import itertools
+
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import qjax
+from qjax.formats import registry
+from qjax.testing import HARD_INPUTS, assert_parity, random_qarray
+
+FORMATS = qjax.formats.names()
+BACKENDS = ("cpu", "xla", "interpret")
+MODES = (None, "int8")
+FEW, MANY = 5, 65  # Rows of x, for which a backend has different kernels.
+
+VALUES = [case for case in HARD_INPUTS if case.name.startswith(("random", "x_", "w_"))]
+SHAPES = [case for case in HARD_INPUTS if case not in VALUES]
+CASES = {case.name: case for case in HARD_INPUTS}
+
+# One format for each thing that a kernel can be asked to do: high bits and a minimum, sub-scales
+# and sub-minimums, full bytes, a table, groups of 16, a scale for each row, a codebook, floats.
+VARIED = ("q5_1", "q4_k", "q8_0", "iq4_nl", "q6_k", "int4", "iq2_xs", "bf16")
+
+
+def param(*values, plain):
+    names = (getattr(value, "__name__", value) for value in values)
+    return pytest.param(
+        *values, id="-".join(map(str, names)), marks=() if plain else pytest.mark.slow
+    )
+
+
+def with_formats(*axes):
+    """Each combination of `axes`, followed by the next of the varied formats."""
+    combinations = list(itertools.product(*axes))
+    # The extra step in each lap keeps a format from always meeting the same value of an axis.
+    return [
+        (*values, VARIED[(index + index // len(VARIED)) % len(VARIED)])
+        for index, values in enumerate(combinations)
+    ]
+
+
+def reference(raw, format, k):
+    """The weights that `raw` stands for, by gguf or else by the format's definition."""
+
+    def codes(data, bits):
+        shifts = np.arange(0, 8, bits, dtype=np.uint8)
+        return (data[..., np.newaxis] >> shifts & 2**bits - 1).reshape(*data.shape[:-1], -1)
+
+    with np.errstate(all="ignore"):
+        if format in ("int8", "int4"):
+            half = 128 if format == "int8" else 8
+            levels = (codes(raw[:, 4:], int(format[3])) ^ half).astype(np.float32) - half
+            return (raw[:, :4].copy().view(np.float32) * levels)[:, :k]
+        if format in ("q1_0", "q2_0"):
+            blocks = raw.reshape(len(raw), -1, 18)
+            d = blocks[..., :2].copy().view(np.float16).astype(np.float32)
+            q = codes(blocks[..., 2:], int(format[1])).astype(np.float32)
+            return (np.where(q, d, -d) if format == "q1_0" else (q - 1) * d).reshape(len(raw), k)
+        return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[format.upper()])
+
+
+def dense(w):
+    return reference(qjax.to_bytes(w), w.format.name, w.shape[-1])
+
+
+@functools.lru_cache(maxsize=2 * len(VALUES))
+def operands(case, format, dtype):
+    x, w = case.make(format, dtype=dtype)
+    return x, w, dense(w)
+
+
+def check(cases, format, *, m=None, dtype=jnp.float32, activations=None, **options):
+    for case in cases:
+        x, w, weights = operands(dataclasses.replace(case, m=m or case.m), format, dtype)
+        y = qjax.qmatmul(x, w, activations=activations, preferred_element_type="f4", **options)
+        try:
+            assert_parity(y, x, weights, activations)
+        except AssertionError as error:
+            error.add_note(f"The input is {case.name!r}.")
+            raise
+
+
+@pytest.mark.parametrize(
+    ("format", "m", "backend", "activations"),
+    [
+        param(
+            format, m, backend, mode, plain=backend == "cpu" or (backend, m, mode, format) in some
+        )
+        for some in [with_formats(BACKENDS[1:], (FEW, MANY), MODES)]
+        for format, m, backend, mode in itertools.product(FORMATS, (FEW, MANY), BACKENDS, MODES)
+    ],
+)
+def test_hard_values(format, m, backend, activations):
+    check(VALUES, format, m=m, backend=backend, activations=activations)
+
+
+@pytest.mark.parametrize(
+    ("case", "backend", "activations", "format"),
+    [
+        param(case, backend, mode, format, plain=backend == "cpu" and bool(mode) == case.m % 2)
+        for case, backend, mode, format in with_formats(SHAPES, BACKENDS, MODES)
+    ],
+)
+def test_hard_shapes(case, backend, activations, format):
+    check([case], format, backend=backend, activations=activations)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "m", "activations", "format"),
+    [
+        param(backend, dtype, m, mode, format, plain=(m, mode) == (FEW, None) or backend == "cpu")
+        for backend, dtype, m, mode, format in with_formats(
+            BACKENDS, (jnp.bfloat16, jnp.float16), (FEW, MANY), MODES
+        )
+    ],
+)
+def test_half_precision_x(backend, dtype, m, activations, format):
+    check(VALUES, format, m=m, dtype=dtype, backend=backend, activations=activations)
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "backend"),
+    [
+        param(format, mode, backend, plain=(format, backend) == ("int4", "cpu"))
+        for format, mode in itertools.product(FORMATS, ("int8_row", "uint8_tensor"))
+        for backend in (BACKENDS if format in ("int4", "int8") else ["cpu"])
+    ],
+)
+def test_asymmetric_activations(format, activations, backend):
+    check(VALUES, format, backend=backend, activations=activations)
+
+
+@pytest.mark.parametrize(
+    ("backend", "size", "m", "activations", "format"),
+    [
+        param(backend, size, m, mode, format, plain=(m, mode) == (FEW, "int8"))
+        for backend, size, m, mode, format in with_formats(
+            BACKENDS, (8, 16, 32, 64), (FEW, MANY), MODES
+        )
+    ],
+)
+def test_subgroup_sizes(backend, size, m, activations, format):
+    config = qjax.Config(subgroup_size=size)
+    check(VALUES, format, m=m, backend=backend, activations=activations, config=config)
+
+
+@pytest.mark.parametrize(
+    ("format", "backend"),
+    [
+        param(format, backend, plain=format == "q4_k")
+        for format in FORMATS
+        for backend in (BACKENDS if format in VARIED else ["cpu"])
+    ],
+)
+def test_the_gradient_with_very_unequal_scales(format, backend):
+    x, w, weights = operands(CASES["w_unequal_scales"], format, jnp.float32)
+    dy = np.random.default_rng(0).standard_normal((len(x), len(w)), np.float32)
+    gradient = jax.jit(jax.grad(lambda x, w: jnp.vdot(dy, qjax.qmatmul(x, w, backend=backend))))
+    # One block may hold nearly all of a column, so each column is held to its own norm.
+    assert_parity(gradient(x, w), dy, weights.T)
+
+
+@pytest.mark.parametrize("format", [param(format, plain=format in VARIED) for format in FORMATS])
+def test_decoding_is_exact_to_the_bit(format):
+    rows = np.arange(CASES["random"].n)[::-1]
+    decode = jax.jit(lambda w: (qjax.dequantize(w), qjax.take(w, rows)[::-1]))
+    for case in VALUES:
+        _, w, expected = operands(case, format, jnp.float32)
+        for actual in map(np.asarray, decode(w)):
+            same = actual.view(np.uint32) == expected.view(np.uint32)
+            assert (same | np.isnan(actual) & np.isnan(expected)).all(), case
+
+
+@pytest.mark.parametrize(
+    ("backend", "activations"),
+    [param(*values, plain=values[0] == "cpu") for values in itertools.product(BACKENDS, MODES)],
+)
+class TestKnownAnswers:
+    @staticmethod
+    def multiply(x, blocks, format, backend, activations):
+        raw = np.hstack([np.tile(np.float16([1]).view(np.uint8), (len(blocks), 1)), blocks])
+        w = qjax.from_bytes(raw, format, shape=(len(blocks), 32))
+        return np.asarray(qjax.qmatmul(np.float32(x), w, backend=backend, activations=activations))
+
+    @pytest.mark.parametrize(("format", "minimum", "base"), [("q5_0", 0, -16), ("q5_1", 2, 0)])
+    def test_a_high_bit_moves_its_own_weight(self, backend, activations, format, minimum, base):
+        high = (np.uint32(1) << np.arange(32, dtype=np.uint32)).view(np.uint8).reshape(32, 4)
+        blocks = np.pad(high, ((0, 0), (minimum, 16)))
+        y = self.multiply(np.eye(32), blocks, format, backend, activations)
+        np.testing.assert_allclose(y, base + 16 * np.eye(32), rtol=0, atol=1e-5)
+
+    def test_the_lowest_code_times_minus_one(self, backend, activations):
+        blocks = np.full((1, 32), 0x80, np.uint8)
+        y = self.multiply(-np.ones((1, 32)), blocks, "q8_0", backend, activations)
+        assert y.item() == pytest.approx(4096, rel=1e-6)
+
+    def test_the_largest_level_does_not_saturate(self, backend, activations):
+        blocks = np.uint8([[0xFF] * 16, [0x00] * 16])
+        y = self.multiply(np.ones((1, 32)), blocks, "iq4_nl", backend, activations)
+        np.testing.assert_allclose(y, [[32 * 113, 32 * -127]], rtol=1e-6)
+
+    @pytest.mark.parametrize(("format", "k"), [("int4", 45), ("f16", 1)])
+    def test_a_row_may_end_within_a_block(self, backend, activations, format, k):
+        x = np.random.default_rng(0).standard_normal((FEW, k), np.float32)
+        w = random_qarray(format, (209, k))
+        y = qjax.qmatmul(x, w, backend=backend, activations=activations)
+        assert_parity(y, x, dense(w), activations)
+
+    def test_nans_in_the_matrices_on_either_side_have_no_effect(self, backend, activations):
+        x, w, weights = operands(CASES["random"], "q4_1", jnp.float32)
+        raw = qjax.to_bytes(w)
+        nans = np.full_like(raw, 0xFF)
+        stack = qjax.from_bytes(np.stack([nans, raw, nans]), "q4_1", shape=(3, *w.shape))
+        y = qjax.qmatmul(x, stack[1], backend=backend, activations=activations)
+        assert_parity(y, x, weights, activations)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_new_weights_at_an_old_address_are_used(backend):
+    x, w = CASES["random"].make("q8_0")
+    multiply = jax.jit(functools.partial(qjax.qmatmul, backend=backend))
+    assert_parity(multiply(x, w), x, dense(w))
+    w = jax.tree.map(jnp.copy, w)
+    multiply(x, w).block_until_ready()
+
+    # Donation puts the new bits in the very same buffers, where the allocator only might.
+    def addresses(w):
+        return [leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(w)]
+
+    before, other = addresses(w), random_qarray("q8_0", w.shape, seed=1)
+    overwrite = jax.jit(
+        lambda w, new: jax.tree.map(lambda a, b: a.at[1:].set(b[1:]), w, new), donate_argnums=0
+    )
+    w = overwrite(w, other)
+    assert addresses(w) == before
+    assert_parity(multiply(x, w), x, dense(w))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "format", "activations"),
+    [("cpu", "q8_0", "int8"), ("cpu", "q1_0", None), ("xla", "q1_0", None)],
+)
+def test_the_last_row_of_over_two_billion_weights(backend, format, activations):
+    k = 4096
+    n = 2**31 // k + 17
+    last = qjax.to_bytes(random_qarray(format, (33, k)))
+    raw = np.zeros((n, registry.get(format).row_bytes(k)), np.uint8)  # Untouched, it takes no room.
+    raw[-33:] = last
+    w = qjax.from_bytes(raw, format, shape=(n, k))
+    x = np.random.default_rng(0).standard_normal((1, k), np.float32)
+    y = np.asarray(qjax.qmatmul(x, w, backend=backend, activations=activations))
+    assert not y[:, :-33].any()
+    assert_parity(y[:, -33:], x, reference(last, format, k), activations)
+    assert np.array_equal(qjax.take(w, n - 1), reference(last, format, k)[-1])
