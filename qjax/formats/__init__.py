@@ -1,5 +1,6 @@
 """Quantization formats, and what it takes to declare one."""
 
+from qjax.formats import kleidiai
 from qjax.formats.field import Field, bits_from, float16, float32, packed
 from qjax.formats.format import Format, Terms
 from qjax.formats.registry import names, register
@@ -11,6 +12,7 @@ __all__ = [
     "bits_from",
     "float16",
     "float32",
+    "kleidiai",
     "names",
     "packed",
     "register",

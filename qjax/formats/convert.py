@@ -28,7 +28,7 @@ def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArra
         raise ValueError(f"shape must be [..., N, K], not {shape}. A single row is (1, K).")
     *leading, n, k = shape
     registry.check_row_length(format, k)
-    data = _as_bytes(raw)
+    data = as_bytes(raw)
     rows, row_bytes = math.prod(shape[:-1]), format.row_bytes(k)
     if data.size != rows * row_bytes:
         raise ValueError(
@@ -47,7 +47,8 @@ def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArra
     return QArray(Structure(format, n, -k % format.block_size), jax.device_put(words))
 
 
-def _as_bytes(raw: Any) -> np.ndarray:
+def as_bytes(raw: Any) -> np.ndarray:
+    """Any buffer or uint8 array, as NumPy uint8."""
     if isinstance(raw, jax.core.Tracer):
         raise TypeError(
             "from_bytes repacks on the host. Call it outside jit and pass the QArray in."
