@@ -6,7 +6,7 @@ Everything else (packing, sizes, dequantization, the kernels) is derived from th
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ class Terms(NamedTuple):
       codes: int32 words whose four bytes are the unsigned codes of four consecutive weights.
         Codes wider than a byte are a tuple of such words, lowest byte first.
       scale: float32.
-      sub: an int32 in [-128, 255]. With it, `scale` is the same for the whole block.
+      sub: an int32 in [-128, 255].
       min_scale: float32.
       submin: an int32.
     """
@@ -174,23 +174,34 @@ class Format:
         return self.header_bytes - (-k * self.block_bytes // self.block_size)
 
     @functools.cached_property
-    def group_size(self) -> int:
-        """How many consecutive weights share all their scales and minimums."""
+    def _term_spans(self) -> dict[str, int]:
+        """For each term that the format has, codes aside: how many weights share a value of it."""
         spans = {field.name: field.span(self.block_size) for field in self.fields}
-
-        def scales(values: dict[str, jax.Array], quad: jax.Array) -> list[Any]:
-            return list(self.decode(Fields(values, quad, lambda index: index))[1:])
-
         # Each span gets an axis of its own, so a term's shape tells which spans it depends on.
         axes = sorted({*spans.values(), QUAD})
 
         def probe(span: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct([1 + (span == axis) for axis in axes], np.int32)
 
-        terms = jax.eval_shape(scales, jax.tree.map(probe, spans), probe(QUAD))
-        shape = np.broadcast_shapes((1,) * len(axes), *(t.shape for t in jax.tree.leaves(terms)))
-        varying = [span for span, size in zip(axes, shape, strict=True) if size > 1]
-        return min(varying, default=self.block_size)
+        def shortest(term: jax.ShapeDtypeStruct) -> int:
+            return axes[term.shape.index(2)] if 2 in term.shape else self.block_size
+
+        terms = jax.eval_shape(
+            lambda values, quad: self.decode(Fields(values, quad, lambda index: index)),
+            jax.tree.map(probe, spans),
+            probe(QUAD),
+        )
+        present = terms._replace(codes=None)._asdict().items()
+        return {name: shortest(term) for name, term in present if term is not None}
+
+    @property
+    def group_size(self) -> int:
+        """How many consecutive weights share all their scales and minimums."""
+        return min(self._term_spans.values(), default=self.block_size)
+
+    @property
+    def has_minimum(self) -> bool:
+        return not self._term_spans.keys().isdisjoint({"min_scale", "submin"})
 
     def __repr__(self) -> str:
         return f"Format({self.name!r})"

@@ -1,0 +1,62 @@
+"""The `cpu` backend: Pallas kernels compiled by LLVM, which XLA calls on its own thread pool.
+
+`rules` walks a kernel's jaxpr, and the modules that `grid` imports hold a rule for each primitive.
+`program` joins kernels into one call, which `runtime` loads.
+"""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterable, Mapping
+
+import jax
+
+from qjax.lowering import row_lanes
+from qjax.lowering.backend import Device
+from qjax.lowering.cpu import machine, product, program
+from qjax.pallas.problem import Config, Problem
+
+
+def obstacle(device: Device) -> str | None:
+    """Why no kernel can be compiled for `device`, if so."""
+    if device.platform != "cpu":
+        return f"it makes code for CPUs, and the platform is {device.platform}"
+    if device.exporting:
+        return "its code lives in this process, so jax.export cannot take it along"
+    if os.name != "posix" or sys.maxsize < 2**32:
+        return "it needs a 64-bit Linux or macOS"
+    return None
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    return obstacle(device)
+
+
+def configure(problem: Problem, device: Device, config: Config) -> Config:
+    target = machine.host().target
+    registers = row_lanes.Registers(target.lanes, target.registers, target.sums_pairs)
+    threads = program.available_threads()
+    return row_lanes.configure("cpu", problem, registers, config, num_threads=threads)
+
+
+def candidates(problem: Problem, device: Device) -> Iterable[Config]:
+    default = configure(problem, device, Config())
+    yield from row_lanes.candidates(problem, default)
+    if default.num_threads and default.num_threads > 1:
+        yield dataclasses.replace(default, num_threads=default.num_threads // 2)
+
+
+def run(
+    problem: Problem,
+    device: Device,
+    config: Config,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    tiling = row_lanes.tiling_for(problem, config)
+    threads = min(config.num_threads or 1, machine.cores())
+    compiled = product.compile_product(problem, tiling, threads, machine.host().target)
+    return row_lanes.run(
+        problem, tiling, lambda *operands: compiled(*jax.tree.leaves(operands))[-1], x, ids, words
+    )

@@ -1,0 +1,214 @@
+"""A kernel's values while it is compiled.
+
+An `Array` is a recipe: asked for a vector at some position, it emits the code for that vector and
+no more. So elementwise chains fuse, and reshapes and broadcasts cost nothing. Only stores,
+reductions, dots and loop carries walk over a value, unrolled if it is small and in loops if not.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from qjax.lowering.cpu import index as indices
+from qjax.lowering.cpu import numbers
+from qjax.lowering.cpu.index import Index
+from qjax.lowering.cpu.ir import CACHE_LINE, Builder, Vector, splat
+from qjax.lowering.cpu.numbers import DType
+from qjax.lowering.cpu.targets import Target
+
+Position = tuple[Index, ...]
+Shape = tuple[int, ...]
+
+_LOOP_BODY = 4  # Vectors in one trip of a loop over a large value.
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What the rules work with.
+
+    Attributes:
+      unroll: values of up to this many vectors become straight-line code.
+      program_ids: the position in the grid.
+    """
+
+    b: Builder
+    target: Target
+    unroll: int
+    program_ids: Position = ()
+
+    def unroll_for(self, vectors: int) -> int:
+        return max(1, vectors) if vectors <= self.unroll else _LOOP_BODY
+
+    def pin(self, vector: Vector) -> Vector:
+        """`vector`, computed at this point in the code.
+
+        Left alone, LLVM regroups a long sum and starts many of its terms early, and then has to
+        spill the registers that the tile was sized to fit.
+        """
+        bits = {"i16": 16, "i32": 32, "float": 32}.get(vector.element, 0) * vector.width
+        if not self.target.register_class or bits != 32 * self.target.lanes:
+            return vector
+        constraint = f"={self.target.register_class},0"
+        text = f'call {vector.type} asm sideeffect "", "{constraint}"({vector})'
+        return vector._replace(name=self.b.ordered(text))
+
+    def vectors_in(self, shape: Shape) -> int:
+        return math.prod(shape[:-1]) * -(-math.prod(shape[-1:]) // self.target.lanes)
+
+    def sweep(self, shape: Shape, lanes: int | None = None) -> Iterator[tuple[Position, int]]:
+        """Emits the body of a `for` statement for each vector, as (position, width), of a shape."""
+        if not shape:
+            yield (), 1
+            return
+        lanes = lanes or self.target.lanes
+        unroll = self.unroll_for(self.vectors_in(shape))
+        in_row = max(1, -(-shape[-1] // lanes))
+        for row in indices.loops(self.b, shape[:-1], max(1, unroll // in_row)):
+            for start, width in indices.pieces(self.b, shape[-1], lanes, unroll):
+                yield (*row, start), width
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Array:
+    """An immutable value.
+
+    Attributes:
+      emit: see `at`.
+      in_memory: a vector costs only a load.
+      index: the value of an integer scalar, where its form or bounds are known.
+    """
+
+    c: Context
+    shape: Shape
+    dtype: DType
+    emit: Callable[[Position, int, int], Vector]
+    in_memory: bool = False
+    index: Index | None = None
+
+    def at(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
+        """The `width` elements along `axis` from `position` on."""
+        axis = axis % len(self.shape) if width > 1 else -1
+        key = (self, position, axis, width)
+        if (vector := self.c.b.known.get(key)) is None:
+            vector = self.c.b.known[key] = self.emit(position, width, axis)
+        return vector
+
+    def as_index(self, position: Position = ()) -> Index:
+        """An integer element, as an index."""
+        if self.index is not None:
+            return self.index
+        b, limits = self.c.b, np.iinfo(self.dtype)
+        wide = numbers.resize_integer(b, self.at(position), "i64", signed=limits.min < 0)
+        # Memory that a kernel never wrote is undefined, and must still give one definite index.
+        name = b.pure(f"freeze i64 {b.scalar(wide)}")
+        low, high = (-(2**63), 2**63 - 1) if limits.bits == 64 else (limits.min, limits.max)
+        return indices.unknown(name, int(low), int(high))
+
+    def stored(self) -> "Array":
+        """The same value, computed here and now."""
+        buffer = Buffer.allocate(self.c, self.shape, self.dtype)
+        buffer.assign(self)
+        return buffer.read()
+
+
+def moved(position: Position, axis: int, distance: Index) -> Position:
+    return (*position[:axis], position[axis] + distance, *position[axis + 1 :])
+
+
+def lane_by_lane(
+    b: Builder, emit: Callable[[Position], Vector], position: Position, width: int, axis: int
+) -> Vector:
+    """A vector whose elements do not lie side by side."""
+    if width == 1:
+        return emit(position)
+    scalars = [emit(moved(position, axis, lane)) for lane in range(width)]
+    return b.assemble([b.scalar(scalar) for scalar in scalars], scalars[0].element)
+
+
+def full(c: Context, shape: Shape, dtype: DType, value: Any) -> Array:
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        return splat(value, numbers.element(dtype), width)
+
+    index = int(value) if not shape and dtype.kind in "iu" else None
+    return Array(c, shape, dtype, emit, in_memory=True, index=index)
+
+
+def from_index(c: Context, index: Index, dtype: DType) -> Array:
+    """An integer scalar. The index must fit `dtype`."""
+    if isinstance(index, int):
+        return full(c, (), dtype, index)
+
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        wide = c.b.assemble([indices.emit(c.b, index)], "i64")
+        return numbers.resize_integer(c.b, wide, numbers.element(dtype), signed=True)
+
+    return Array(c, (), dtype, emit, index=index)
+
+
+def row_major_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """A strided view of memory: a Pallas ref, or a temporary.
+
+    Attributes:
+      pointer: the start of the whole allocation, which all its views share.
+      offset, strides: in elements.
+      prefetch: how many bytes ahead of each load to fetch, if any.
+    """
+
+    c: Context
+    pointer: str
+    shape: Shape
+    dtype: DType
+    strides: Shape
+    offset: Index = 0
+    prefetch: int = 0
+
+    @classmethod
+    def allocate(cls, c: Context, shape: Shape, dtype: DType) -> "Buffer":
+        pointer = c.b.allocate(math.prod(shape) * dtype.itemsize)
+        return cls(c, pointer, shape, dtype, row_major_strides(shape))
+
+    def _address(self, position: Position) -> tuple[str, int]:
+        """A pointer, and the part of its offset that is a constant."""
+        b = self.c.b
+        element = self.offset + indices.weighted_sum(position, self.strides)
+        varying, fixed = indices.split_constant(element * self.dtype.itemsize)
+        base = b.offset(self.pointer, indices.emit(b, varying)) if varying else self.pointer
+        return b.offset(base, fixed), fixed
+
+    def load(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
+        b = self.c.b
+        if width > 1 and self.strides[axis] != 1:
+            return lane_by_lane(b, self.load, position, width, axis % len(position))
+        pointer, fixed = self._address(position)
+        if self.prefetch and fixed % CACHE_LINE == 0:
+            b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+            ahead = b.offset(pointer, self.prefetch)
+            b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
+        stored = b.load(pointer, numbers.stored_element(self.dtype), width)
+        return numbers.from_memory(b, self.c.target, stored, self.dtype)
+
+    def store(self, position: Position, value: Vector) -> None:
+        """Writes a vector along the last axis."""
+        b = self.c.b
+        if value.width > 1 and self.strides[-1] != 1:
+            for lane in range(value.width):
+                self.store(moved(position, len(position) - 1, lane), b.shuffle(value, [lane]))
+        else:
+            stored = numbers.to_memory(b, self.c.target, value, self.dtype)
+            b.store(self._address(position)[0], stored)
+
+    def read(self) -> Array:
+        """The contents, which must not change while the result is in use."""
+        return Array(self.c, self.shape, self.dtype, self.load, in_memory=True)
+
+    def assign(self, value: Array) -> None:
+        for position, width in self.c.sweep(self.shape):
+            self.store(position, value.at(position, width))

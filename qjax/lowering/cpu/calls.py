@@ -1,0 +1,60 @@
+"""A user's `pallas_call` as a compiled program."""
+
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from qjax import _jax_private
+from qjax._jax_private import PallasCall
+from qjax.lowering.cpu import grid, program
+from qjax.lowering.cpu.targets import Target
+
+_GRAIN_BYTES = 1 << 16  # Moving this much takes about as long as handing it to another thread.
+
+
+def _check(call: PallasCall) -> None:
+    inputs = call.body.invars[: len(call.inputs)]
+    written = {ref for equation in call.body.eqns for ref in _jax_private.written_refs(equation)}
+    for obstacle, present in {
+        "has a grid whose size is not a constant": not all(isinstance(n, int) for n in call.grid),
+        "prefetches scalars (pass them as ordinary inputs)": call.prefetches_scalars,
+        "writes to an input (use input_output_aliases)": not written.isdisjoint(inputs),
+    }.items():
+        if present:
+            raise NotImplementedError(
+                f"qjax cannot compile a pallas_call that {obstacle} for the CPU. Change that, or "
+                "pass interpret=True to run the kernel in Pallas's interpreter."
+            )
+
+
+def _pad(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    edges = [(0, size - own, 0) for size, own in zip(shape, x.shape, strict=True)]
+    return x if x.shape == tuple(shape) else lax.pad(x, x.dtype.type(0), edges)
+
+
+def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> list[jax.Array]:
+    """Traces the call. Operands with partial blocks at their edges are padded, by a copy."""
+    call = _jax_private.read_pallas_call(equation)
+    _check(call)
+    arguments = [
+        _pad(x, grid.padded_shape(spec)) for x, spec in zip(operands, call.inputs, strict=True)
+    ]
+    # An aliased output starts as a copy, so that writing it cannot change what an input reads.
+    aliases = {}
+    for source, output in call.aliases:
+        aliases[len(arguments)] = output
+        arguments.append(_pad(operands[source], grid.padded_shape(call.outputs[output])))
+    slots = [*range(len(call.inputs)), *range(len(arguments), len(arguments) + len(call.outputs))]
+
+    moved = sum(spec.type.size * spec.type.dtype.itemsize for spec in (*call.inputs, *call.outputs))
+    grain = 1 + _GRAIN_BYTES * grid.parallel_steps(call) // max(1, moved)
+    stage = program.Stage(call, slots, grain=grain)
+    results = program.build([stage], program.available_threads(), target)(
+        *arguments, aliases=aliases
+    )
+    return [
+        lax.slice(result, (0,) * result.ndim, spec.type.shape)
+        for result, spec in zip(results, call.outputs, strict=True)
+    ]

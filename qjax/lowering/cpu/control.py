@@ -1,0 +1,117 @@
+"""Rules for loops, branches, calls, scratch memory and the grid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from qjax.lowering.cpu import index as indices
+from qjax.lowering.cpu.arrays import Array, Buffer, from_index
+from qjax.lowering.cpu.rules import Site, Unsupported, Value, evaluate, rule
+
+
+@rule("program_id")
+def _program_id(site: Site, *, axis: int) -> Array:
+    return from_index(site.c, site.c.program_ids[axis], site.dtype)
+
+
+@rule("jit", "remat2", "checkpoint")
+def _call(site: Site, *operands: Value, jaxpr: Any, **_: Any) -> list[Array]:
+    return evaluate(site.c, jaxpr, operands, site.overwritten)
+
+
+@rule("closed_call", "custom_jvp_call", "custom_vjp_call")
+def _custom_call(site: Site, *operands: Value, call_jaxpr: Any, **_: Any) -> list[Array]:
+    return _call(site, *operands, jaxpr=call_jaxpr)
+
+
+@rule("run_scoped")
+def _run_scoped(site: Site, *operands: Value, jaxpr: Any, **_: Any) -> list[Array]:
+    refs = [ref.aval for ref in (*jaxpr.constvars, *jaxpr.invars)[len(operands) :]]
+    scratch = [Buffer.allocate(site.c, ref.shape, ref.dtype) for ref in refs]
+    return _call(site, *operands, *scratch, jaxpr=jaxpr)
+
+
+def _result_buffers(site: Site) -> list[Buffer]:
+    avals: list[Any] = [variable.aval for variable in site.equation.outvars]
+    return [Buffer.allocate(site.c, aval.shape, aval.dtype) for aval in avals]
+
+
+def _assign(buffers: Sequence[Buffer], values: Sequence[Array]) -> None:
+    for buffer, value in zip(buffers, values, strict=True):
+        buffer.assign(value)
+
+
+def _read(buffers: Sequence[Buffer]) -> list[Array]:
+    return [buffer.read() for buffer in buffers]
+
+
+@rule("cond")
+def _cond(site: Site, which: Array, *operands: Value, branches: Any, **_: Any) -> list[Array]:
+    b, results = site.c.b, _result_buffers(site)
+    chosen = indices.emit(b, indices.clamp(b, which.as_index(), 0, len(branches) - 1))
+    for number, branch in enumerate(branches):
+        with b.when(b.pure(f"icmp eq i64 {chosen}, {number}")):
+            _assign(results, evaluate(site.c, branch, operands))
+    return _read(results)
+
+
+def _update(carries: Sequence[Buffer], values: Sequence[Array]) -> None:
+    # The new values are recipes that read the old ones, so all are computed before any is stored.
+    _assign(carries, [value.stored() for value in values])
+
+
+@rule("while")
+def _while(
+    site: Site,
+    *operands: Any,
+    cond_jaxpr: Any,
+    body_jaxpr: Any,
+    cond_nconsts: int,
+    body_nconsts: int,
+) -> list[Array]:
+    b, carries = site.c.b, _result_buffers(site)
+    constants = cond_nconsts + body_nconsts
+    _assign(carries, operands[constants:])
+    head = b.loop_head()
+    (condition,) = evaluate(site.c, cond_jaxpr, [*operands[:cond_nconsts], *_read(carries)])
+    if condition.shape:
+        raise Unsupported("its condition is not a scalar")
+    with b.when(b.scalar(condition.at(())), then_go_to=head):
+        arguments = [*operands[cond_nconsts:constants], *_read(carries)]
+        _update(carries, evaluate(site.c, body_jaxpr, arguments))
+    return _read(carries)
+
+
+def _counts_up(body: Any, carry: Any, result: Any) -> bool:
+    """Whether the loop's `result` is `carry + 1`."""
+    return any(
+        equation.primitive.name == "add"
+        and equation.outvars[0] is result
+        and equation.invars[0] is carry
+        and getattr(equation.invars[1], "val", None) == 1
+        for equation in body.eqns
+    )
+
+
+@rule("scan")
+def _scan(
+    site: Site, *operands: Any, jaxpr: Any, length: int, unroll: int, **_: Any
+) -> list[Array]:
+    """A `fori_loop` with constant bounds."""
+    inner = [variable.aval.shape for variable in (*jaxpr.invars, *jaxpr.outvars)]
+    carries = _result_buffers(site)
+    if inner != [value.shape for value in (*operands, *carries)]:
+        raise Unsupported("it scans over an array; use fori_loop and index a ref")
+    constants = len(operands) - len(carries)
+    _assign(carries, operands[constants:])
+    first = operands[constants] if carries else None
+    counted = (
+        first is not None
+        and isinstance(first.index, int)
+        and _counts_up(jaxpr, jaxpr.invars[constants], jaxpr.outvars[0])
+    )
+    for trip in indices.loop(site.c.b, length, int(unroll) or length):
+        values = _read(carries)
+        if first and counted:  # Knowing the counter's range spares its uses their clamps.
+            values[0] = from_index(site.c, first.index + trip, first.dtype)
+        _update(carries, evaluate(site.c, jaxpr, [*operands[:constants], *values]))
+    return _read(carries)

@@ -1,0 +1,246 @@
+"""Rules for primitives that work on each element alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from qjax.lowering.cpu import index as indices
+from qjax.lowering.cpu import numbers
+from qjax.lowering.cpu.arrays import Array, Position, from_index
+from qjax.lowering.cpu.index import Index
+from qjax.lowering.cpu.ir import Builder, Vector, like
+from qjax.lowering.cpu.rules import Site, Unsupported, rule
+
+Operation = Callable[..., Vector]  # (builder, *operands) -> result
+
+
+def map_vectors(site: Site, function: Callable[..., Vector], *operands: Array) -> Array:
+    """`function` of the operands' vectors. Scalars and axes of size 1 broadcast."""
+    b = site.c.b
+
+    def vector_of(operand: Array, position: Position, width: int, axis: int) -> Vector:
+        own = tuple(
+            0 if size == 1 else at for size, at in zip(operand.shape, position, strict=False)
+        )
+        if width > 1 and operand.shape and operand.shape[axis] > 1:
+            return operand.at(own, width, axis)
+        return b.broadcast(operand.at(own), width)
+
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        return function(*[vector_of(operand, position, width, axis) for operand in operands])
+
+    return Array(site.c, site.shape, site.dtype, emit)
+
+
+def _instruction(name: str) -> Operation:
+    return lambda b, x, y: b.binary(name, x, y)
+
+
+def _intrinsic(name: str) -> Operation:
+    return lambda b, *operands: b.intrinsic(name, *operands)
+
+
+def _comparison(floating: str, integer: str) -> dict[str, Operation]:
+    def compare(predicate: str) -> Operation:
+        return lambda b, x, y: b.compare(predicate, x, y)
+
+    ordered = integer not in ("eq", "ne")
+    return {"f": compare(floating)} | {kind: compare(kind * ordered + integer) for kind in "su"}
+
+
+def _float_extreme(predicate: str) -> Operation:
+    """The larger or smaller value, or NaN if either is."""
+
+    def choose(b: Builder, x: Vector, y: Vector) -> Vector:
+        return b.select(b.compare("uno", x, 0), x, b.select(b.compare(predicate, x, y), x, y))
+
+    return choose
+
+
+def _bits(x: Vector) -> int:
+    return int(x.element[1:])
+
+
+def _shift(name: str) -> Operation:
+    # Shifting by the whole width or more is undefined in LLVM, but not in XLA.
+    def shift(b: Builder, x: Vector, count: Vector) -> Vector:
+        if name == "ashr":
+            return b.binary(name, x, b.intrinsic("umin", count, like(x, _bits(x) - 1)))
+        return b.select(b.compare("ult", count, _bits(x)), b.binary(name, x, count), like(x, 0))
+
+    return shift
+
+
+def _division(name: str) -> Operation:
+    """XLA's results for the two integer divisions that would trap."""
+
+    def divide(b: Builder, x: Vector, y: Vector) -> Vector:
+        y = y._replace(name=b.pure(f"freeze {y}"))
+        by_zero, by_minus_one = b.compare("eq", y, 0), b.compare("eq", y, -1)
+        traps = b.binary("or", by_zero, by_minus_one) if name[0] == "s" else by_zero
+        result = b.binary(name, x, b.select(traps, like(y, 1), y))
+        if name == "sdiv":
+            result = b.select(by_minus_one, b.binary("sub", like(x, 0), x), result)
+        return b.select(by_zero, like(x, -1) if name.endswith("div") else x, result)
+
+    return divide
+
+
+def _negate(b: Builder, x: Vector) -> Vector:
+    return b.binary("sub", like(x, 0), x)
+
+
+def _float_sign(b: Builder, x: Vector) -> Vector:
+    return b.select(b.compare("one", x, 0), b.intrinsic("copysign", like(x, 1), x), x)
+
+
+def _integer_sign(b: Builder, x: Vector) -> Vector:
+    return b.intrinsic("smin", b.intrinsic("smax", x, like(x, -1)), like(x, 1))
+
+
+def _library(name: str) -> Operation:
+    """A function of the C library that LLVM has no intrinsic for."""
+
+    def call(b: Builder, x: Vector) -> Vector:
+        kind, function = x.element, name + "f" * (x.element == "float")
+        b.module.add(f"declare {kind} @{function}({kind})")
+        lanes = [b.scalar(b.shuffle(x, [lane])) for lane in range(x.width)]
+        return b.assemble([b.pure(f"call {kind} @{function}({kind} {v})") for v in lanes], kind)
+
+    return call
+
+
+# For each primitive, its operation on floats ("f"), signed ("s") and unsigned ("u") integers.
+# `contract` lets LLVM fuse a multiplication and an addition, as XLA does.
+OPERATIONS: dict[str, dict[str, Operation]] = {
+    "add": {"f": _instruction("fadd contract"), "su": _instruction("add")},
+    "sub": {"f": _instruction("fsub contract"), "su": _instruction("sub")},
+    "mul": {"f": _instruction("fmul contract"), "su": _instruction("mul")},
+    "div": {"f": _instruction("fdiv"), "s": _division("sdiv"), "u": _division("udiv")},
+    "rem": {"f": _instruction("frem"), "s": _division("srem"), "u": _division("urem")},
+    "max": {"f": _float_extreme("ogt"), "s": _intrinsic("smax"), "u": _intrinsic("umax")},
+    "min": {"f": _float_extreme("olt"), "s": _intrinsic("smin"), "u": _intrinsic("umin")},
+    "neg": {"f": lambda b, x: x._replace(name=b.pure(f"fneg {x}")), "su": _negate},
+    "abs": {"f": _intrinsic("fabs"), "s": lambda b, x: b.intrinsic("smax", x, _negate(b, x))},
+    "sign": {"f": _float_sign, "s": _integer_sign},
+    "not": {"su": lambda b, x: b.binary("xor", x, -1)},
+    "shift_left": {"su": _shift("shl")},
+    "shift_right_logical": {"su": _shift("lshr")},
+    "shift_right_arithmetic": {"su": _shift("ashr")},
+    "population_count": {"su": _intrinsic("ctpop")},
+    "eq": _comparison("oeq", "eq"),
+    "ne": _comparison("une", "ne"),
+    "is_finite": {"f": lambda b, x: b.compare("olt", b.intrinsic("fabs", x), np.inf)},
+    **{name: _comparison("o" + name, name) for name in ("lt", "le", "gt", "ge")},
+    **{name: {"su": _instruction(name)} for name in ("and", "or", "xor")},
+    **{
+        name: {"f": _intrinsic(name)}
+        for name in ("sqrt", "floor", "ceil", "exp", "exp2", "log", "sin", "cos", "pow")
+    },
+    **{name: {"f": _library(name)} for name in ("tanh", "tan", "erf", "erfc", "log1p", "expm1")},
+}
+OPERATIONS["add_any"] = OPERATIONS["add"]
+
+
+def operation_for(primitive: str, dtype: numbers.DType) -> Operation:
+    for kinds, operation in OPERATIONS[primitive].items():
+        if numbers.kind(dtype) in kinds:
+            return operation
+    raise Unsupported(f"it works on {dtype}")
+
+
+def _index_of(b: Builder, primitive: str, operands: Sequence[Index]) -> Index | None:
+    """The result as an index, where the operands' form allows."""
+    x, y = operands
+    if isinstance(x, int) and primitive in ("mul", "max", "min"):
+        x, y = y, x
+    if primitive in ("add", "sub"):
+        return x + y * (1 if primitive == "add" else -1)
+    if not isinstance(y, int):
+        return None
+    low, high = indices.bounds(x)
+    if primitive == "mul":
+        return x * y
+    if primitive == "max":
+        return indices.clamp(b, x, y, max(y, high))
+    if primitive == "min":
+        return indices.clamp(b, x, min(y, low), y)
+    if primitive in ("div", "rem") and low >= 0 and y > 0:
+        return indices.divide(b, x, y)[primitive == "rem"]
+    return None
+
+
+def _as_known_index(site: Site, index: Index | None) -> Array | None:
+    if index is None or site.dtype.kind != "i":
+        return None
+    (low, high), limits = indices.bounds(index), np.iinfo(site.dtype)
+    fits = limits.min <= low and high <= limits.max
+    return from_index(site.c, index, site.dtype) if fits else None
+
+
+@rule(*OPERATIONS)
+def apply_operation(site: Site, *operands: Array, **_: Any) -> Array:
+    c, primitive = site.c, site.equation.primitive.name
+    if len({operand.dtype for operand in operands}) > 1:
+        raise Unsupported("its operands differ in type")
+    known = [operand.index for operand in operands if operand.index is not None]
+    if len(known) == 2 and (result := _as_known_index(site, _index_of(c.b, primitive, known))):
+        return result
+    dtype = operands[0].dtype
+    if primitive == "mul" and dtype != site.dtype:
+        raise Unsupported("it changes the type")
+    operation = operation_for(primitive, dtype)
+    return map_vectors(
+        site,
+        lambda *vectors: numbers.round_to(c.b, c.target, operation(c.b, *vectors), site.dtype),
+        *operands,
+    )
+
+
+@rule("convert_element_type")
+def _convert(site: Site, x: Array, **_: Any) -> Array:
+    c = site.c
+    if x.dtype == site.dtype:
+        return x
+    return _as_known_index(site, x.index) or map_vectors(
+        site, lambda vector: numbers.convert(c.b, c.target, vector, x.dtype, site.dtype), x
+    )
+
+
+@rule("bitcast_convert_type")
+def _bitcast(site: Site, x: Array, **_: Any) -> Array:
+    if x.dtype.itemsize != site.dtype.itemsize:
+        raise Unsupported("it changes the width")
+    b, target = site.c.b, site.c.target
+
+    def reinterpret(vector: Vector) -> Vector:
+        bits = numbers.to_memory(b, target, vector, x.dtype)
+        bits = b.cast("bitcast", bits, numbers.stored_element(site.dtype))
+        return numbers.from_memory(b, target, bits, site.dtype)
+
+    return map_vectors(site, reinterpret, x)
+
+
+@rule("round")
+def _round(site: Site, x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
+    name = "rint" if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN else "round"
+    return map_vectors(site, lambda vector: site.c.b.intrinsic(name, vector), x)
+
+
+@rule("select_n")
+def _select(site: Site, which: Array, *cases: Array) -> Array:
+    b = site.c.b
+
+    def choose(number: Vector, result: Vector, *others: Vector) -> Vector:
+        for case, other in enumerate(others, 1):
+            result = b.select(b.compare("eq", number, case), other, result)
+        return result
+
+    return map_vectors(site, choose, which, *cases)
+
+
+@rule("copy", "copy_p", "stop_gradient", "multiple_of", "pvary")
+def _identity(site: Site, x: Array, **_: Any) -> Array:
+    return x

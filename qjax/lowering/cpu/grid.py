@@ -1,0 +1,135 @@
+"""A `pallas_call` as one function that runs a range of its grid."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from jax.experimental import pallas as pl
+
+from qjax._jax_private import BlockedOperand, PallasCall
+
+# Imported for the rules that they register.
+from qjax.lowering.cpu import (  # noqa: F401
+    bytewise,
+    control,
+    dot,
+    elementwise,
+    maths,
+    reductions,
+    refs,
+    shapes,
+)
+from qjax.lowering.cpu import index as indices
+from qjax.lowering.cpu.arrays import Buffer, Context, Shape, from_index, row_major_strides
+from qjax.lowering.cpu.ir import Builder, Module
+from qjax.lowering.cpu.rules import evaluate
+from qjax.lowering.cpu.targets import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Hints:
+    """How to compile a kernel. None of it changes the result.
+
+    Attributes:
+      unroll: values of up to this many vectors become straight-line code.
+      prefetch: for inputs that are streamed, by their number, how many bytes to fetch ahead.
+    """
+
+    unroll: int = 16
+    prefetch: Mapping[int, int] = dataclasses.field(default_factory=dict)
+
+
+def _block_sizes(operand: BlockedOperand) -> Shape:
+    for size in operand.block:
+        if not isinstance(size, pl.Blocked | pl.Squeezed):
+            raise NotImplementedError(
+                f"qjax cannot compile a BlockSpec with {size} for the CPU. Use ints and None, or "
+                "pass interpret=True to run the kernel in Pallas's interpreter."
+            )
+    return tuple(getattr(size, "block_size", 1) for size in operand.block)
+
+
+def padded_shape(operand: BlockedOperand) -> Shape:
+    """The operand's shape in whole blocks, which is the shape that its buffer must have."""
+    pairs = zip(operand.type.shape, _block_sizes(operand), strict=True)
+    return tuple(max(1, -(-size // block)) * block if block else 0 for size, block in pairs)
+
+
+def parallel_axes(call: PallasCall) -> list[int]:
+    """The grid axes along which programs write different blocks and share no scratch."""
+
+    def separates(axis: int, output: BlockedOperand) -> bool:
+        program_id = output.index_map.invars[axis]
+        sizes = zip(
+            output.index_map.outvars, padded_shape(output), _block_sizes(output), strict=True
+        )
+        return any(
+            index is program_id and call.grid[axis] * block <= size for index, size, block in sizes
+        )
+
+    return [
+        axis
+        for axis in range(len(call.grid))
+        if all(separates(axis, output) for output in call.outputs)
+        and (not call.scratch or axis in call.declared_parallel)
+    ]
+
+
+def parallel_steps(call: PallasCall) -> int:
+    """How many independent pieces of work the call has."""
+    return math.prod(call.grid[axis] for axis in parallel_axes(call)) * (0 not in call.grid)
+
+
+def _block_of(c: Context, operand: BlockedOperand, pointer: str, prefetch: int) -> Buffer:
+    ids = [
+        from_index(c, index, variable.aval.dtype)
+        for index, variable in zip(c.program_ids, operand.index_map.invars, strict=True)
+    ]
+    shape, sizes = padded_shape(operand), _block_sizes(operand)
+    starts = [
+        indices.clamp(c.b, number.as_index(), 0, whole // size - 1) * size if size else 0
+        for number, whole, size in zip(
+            evaluate(c, operand.index_map, ids), shape, sizes, strict=True
+        )
+    ]
+    strides = row_major_strides(shape)
+    kept = [axis for axis, size in enumerate(operand.block) if isinstance(size, pl.Blocked)]
+    return Buffer(
+        c,
+        pointer,
+        tuple(sizes[axis] for axis in kept),
+        operand.type.dtype,
+        tuple(strides[axis] for axis in kept),
+        indices.weighted_sum(starts, strides),
+        prefetch,
+    )
+
+
+def emit_function(
+    module: Module, name: str, call: PallasCall, slots: Sequence[int], target: Target, hints: Hints
+) -> int:
+    """Adds `name(buffers, arena, begin, end)` to `module`, and returns the arena size it needs.
+
+    It runs the parallel steps from `begin` to `end`, on the entries `slots` of `buffers`.
+    """
+    b = Builder(module)
+    c = Context(b, target, hints.unroll)
+    pointers = [b.ordered(f"load ptr, ptr {b.offset('%buffers', 8 * slot)}") for slot in slots]
+    parallel = parallel_axes(call)
+    serial = [axis for axis in range(len(call.grid)) if axis not in parallel]
+    with b.count("%begin", "%end") as step:
+        flat = indices.unknown(step, 0, max(0, parallel_steps(call) - 1))
+        outer = indices.unravel(b, flat, [max(1, call.grid[axis]) for axis in parallel])
+        scratch = [Buffer.allocate(c, ref.shape, ref.dtype) for ref in call.scratch]
+        for inner in indices.loops(b, [call.grid[axis] for axis in serial]):
+            ids = dict(zip(parallel + serial, outer + inner, strict=True))
+            at = dataclasses.replace(c, program_ids=tuple(ids[axis] for axis in sorted(ids)))
+            blocks = [
+                _block_of(at, operand, pointers[number], hints.prefetch.get(number, 0))
+                for number, operand in enumerate((*call.inputs, *call.outputs))
+            ]
+            # A kernel does not see the axes that vmap has added to its grid.
+            seen = tuple(ids[axis] for axis in sorted(ids) if axis not in call.mapped_axes)
+            evaluate(dataclasses.replace(c, program_ids=seen), call.body, [*blocks, *scratch])
+    b.finish(f"define internal void @{name}(ptr %buffers, ptr %arena, i64 %begin, i64 %end)")
+    return b.arena_bytes

@@ -1,0 +1,81 @@
+"""Rules for functions that are written in terms of simpler primitives, and so stay vectorized."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from qjax.lowering.cpu.arrays import Array
+from qjax.lowering.cpu.elementwise import apply_operation
+from qjax.lowering.cpu.rules import RULES, Rule, Site, inline, rule
+
+_LN2_HIGH = 0.693359375  # Has few bits, so its multiples are exact.
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # Adding it to a float32 leaves the nearest integer in the low bits.
+
+
+def _expm1_near_zero(x: jax.Array) -> jax.Array:
+    """The Taylor series, which is exact to float32 for |x| <= ln(2) / 2."""
+    total = x * (1 / math.factorial(7))
+    for power in range(6, 0, -1):
+        total = (total + 1 / math.factorial(power)) * x
+    return total
+
+
+def _exp(x: jax.Array) -> jax.Array:
+    x = jnp.where(x < -104, -104, jnp.where(x > 89, 89, x))
+    shifted = x * (1 / math.log(2)) + _ROUNDER
+    doublings = shifted - _ROUNDER
+    result = 1 + _expm1_near_zero(x - doublings * _LN2_HIGH - doublings * _LN2_LOW)
+    # The power of two goes on in two halves, since it may be out of range when the result is not.
+    exponent = lax.bitcast_convert_type(shifted, jnp.int32) << 10 >> 10
+    for half in (exponent >> 1, exponent - (exponent >> 1)):
+        result *= lax.bitcast_convert_type(half + 127 << 23, jnp.float32)
+    return result
+
+
+def _tanh(x: jax.Array) -> jax.Array:
+    twice = -2 * jnp.abs(x)
+    less_one = jnp.where(twice > -math.log(2) / 2, _expm1_near_zero(twice), _exp(twice) - 1)
+    return lax.sign(x) * jnp.abs(less_one / (2 + less_one))
+
+
+def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Rule:
+    """A rule that uses `function` up to float32, and the C library for float64."""
+
+    def apply(site: Site, x: Array, **_: Any) -> Array:
+        if x.dtype == jnp.float64:
+            return apply_operation(site, x)
+        return inline(site.c, lambda x: function(x.astype(jnp.float32)).astype(x.dtype), x)
+
+    return apply
+
+
+def _defined_as(function: Callable[..., jax.Array]) -> Rule:
+    return lambda site, *operands, **_: inline(site.c, function, *operands)
+
+
+RULES.update(
+    exp=_in_float32(_exp),
+    tanh=_in_float32(_tanh),
+    logistic=_defined_as(lambda x: 1 / (1 + lax.exp(-x))),
+    rsqrt=_defined_as(lambda x: 1 / lax.sqrt(x)),
+    square=_defined_as(lambda x: x * x),
+    clamp=_defined_as(lambda low, x, high: lax.min(lax.max(x, low), high)),
+)
+
+
+@rule("integer_pow")
+def _integer_power(site: Site, x: Array, *, y: int) -> Array:
+    def power(x: jax.Array, exponent: int) -> jax.Array:
+        if exponent < 0:
+            return 1 / power(x, -exponent)
+        if exponent < 2:
+            return x if exponent else jnp.ones_like(x)
+        square = power(x * x, exponent // 2)
+        return square * x if exponent % 2 else square
+
+    return inline(site.c, lambda x: power(x, y), x)

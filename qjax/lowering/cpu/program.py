@@ -1,0 +1,90 @@
+"""A sequence of `pallas_call`s as one XLA custom call."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from qjax._jax_private import PallasCall
+from qjax.lowering.cpu import grid, machine, runtime
+from qjax.lowering.cpu.ir import Module
+from qjax.lowering.cpu.targets import Target
+
+_MOST_TASKS_PER_THREAD = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A call that starts when those before it have finished.
+
+    Attributes:
+      slots: for each of its inputs and outputs, the number of the program's buffer.
+      grain: the fewest parallel steps that are worth handing to another thread.
+    """
+
+    call: PallasCall
+    slots: Sequence[int]
+    hints: grid.Hints = dataclasses.field(default_factory=grid.Hints)
+    grain: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """LLVM IR, and what it needs to run: `results`, the last of which holds the arenas."""
+
+    ir: str
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+    def __call__(self, *operands: jax.Array, aliases: dict[int, int] | None = None) -> Any:
+        call = jax.ffi.ffi_call(
+            runtime.register(self.ir), self.results, input_output_aliases=aliases
+        )
+        return call(*operands)[:-1]
+
+
+def available_threads() -> int:
+    """Host devices share the cores."""
+    return max(1, machine.cores() // jax.local_device_count("cpu"))
+
+
+def _ranges(steps: int, threads: int, grain: int) -> Iterator[tuple[int, int]]:
+    """Tasks that start large, to be few, and end small, so that threads finish together."""
+    smallest = max(grain, steps // (threads * _MOST_TASKS_PER_THREAD))
+    begin = 0
+    while begin < steps:
+        share = steps if threads == 1 else max(smallest, (steps - begin) // (2 * threads))
+        yield begin, min(steps, begin + share)
+        begin += share
+
+
+def build(stages: Sequence[Stage], threads: int, target: Target) -> Program:
+    """The program's buffers are its operands, and then the outputs of each stage in turn."""
+    module = Module()
+    tasks: list[str] = []
+    arena_bytes = widest = 0
+    for number, stage in enumerate(stages):
+        name, earlier = f"stage{number}", len(tasks)
+        needed = grid.emit_function(module, name, stage.call, stage.slots, target, stage.hints)
+        tasks += [
+            f"%Task {{ ptr @{name}, i64 {begin}, i64 {end}, i64 {earlier} }}"
+            for begin, end in _ranges(grid.parallel_steps(stage.call), threads, stage.grain)
+        ]
+        arena_bytes, widest = max(arena_bytes, needed), max(widest, len(tasks) - earlier)
+    threads = max(1, min(threads, widest))
+    ir = f"""%Task = type {{ ptr, i64, i64, i64 }}
+{module}
+@tasks = internal constant [{len(tasks)} x %Task] [{", ".join(tasks)}]
+@plan = internal constant %Task {{ ptr @tasks, i64 {len(tasks)}, i64 {threads - 1}, i64 {arena_bytes} }}
+declare ptr @qjax_handle(ptr, ptr)
+define ptr @{runtime.ENTRY}(ptr %frame) {{
+  %error = call ptr @qjax_handle(ptr %frame, ptr @plan)
+  ret ptr %error
+}}"""
+    results = [
+        jax.ShapeDtypeStruct(grid.padded_shape(output), output.type.dtype)
+        for stage in stages
+        for output in stage.call.outputs
+    ]
+    return Program(ir, (*results, jax.ShapeDtypeStruct((threads * arena_bytes,), np.uint8)))

@@ -1,0 +1,73 @@
+"""Rules for reading and writing refs. Every index is clamped, so none leaves its buffer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from jax.experimental import pallas as pl
+
+from qjax import _jax_private
+from qjax.lowering.cpu import index as indices
+from qjax.lowering.cpu.arrays import Array, Buffer, from_index
+from qjax.lowering.cpu.rules import Site, Unsupported, inline, rule
+
+
+def _select(ref: Buffer, tree: Any, operands: Sequence[Array]) -> Buffer:
+    """The view that a `get` or a `swap` refers to."""
+    steps = _jax_private.ref_indices(tree, operands)
+    if steps is None:
+        raise Unsupported("it reshapes or bitcasts a ref")
+    for step in steps:
+        offset, shape, strides = ref.offset, [], []
+        for item, size, stride in zip(step, ref.shape, ref.strides, strict=True):
+            start, reach = item, 1
+            if isinstance(item, pl.Slice):
+                if isinstance(item.size, Array):
+                    raise Unsupported("the size of a slice is not a constant")
+                start, reach = item.start, (item.size - 1) * item.stride + 1
+                shape.append(int(item.size))
+                strides.append(stride * int(item.stride))
+            if reach > size:
+                raise Unsupported(f"it takes {reach} elements of an axis of {size}")
+            if isinstance(start, Array) and start.shape:
+                raise Unsupported("it indexes with an array; use integers and pl.ds")
+            first = start.as_index() if isinstance(start, Array) else int(start)
+            if not isinstance(item, pl.Slice):
+                first = _from_the_end(ref, first, size)
+            offset += indices.clamp(ref.c.b, first, 0, size - max(int(reach), 1)) * stride
+        ref = dataclasses.replace(ref, offset=offset, shape=(*shape,), strides=(*strides,))
+    return ref
+
+
+def _from_the_end(ref: Buffer, index: indices.Index, size: int) -> indices.Index:
+    """A negative index counts from the end, as in NumPy."""
+    low, high = indices.bounds(index)
+    if low >= 0 or high < 0:
+        return index + size * (high < 0)
+    b, name = ref.c.b, indices.emit(ref.c.b, index)
+    lift = b.pure(f"and i64 {b.pure(f'ashr i64 {name}, 63')}, {size}")
+    return indices.unknown(b.pure(f"add i64 {name}, {lift}"), min(0, low + size), max(high, size))
+
+
+@rule("get")
+def _get(site: Site, ref: Buffer, *operands: Array, tree: Any) -> Array:
+    value = _select(ref, tree, operands).read()
+    if not value.shape and value.dtype.kind == "i":
+        return from_index(site.c, value.as_index(), value.dtype)
+    # Loads are put off until a value is needed, which is only right if the memory stays as it is.
+    return value.stored() if ref.pointer in site.overwritten else value
+
+
+@rule("swap")
+def _swap(site: Site, ref: Buffer, value: Array, *operands: Array, tree: Any) -> Array:
+    view = _select(ref, tree, operands)
+    old = view.read().stored() if site.used else view.read()
+    view.assign(value)
+    return old
+
+
+@rule("addupdate")
+def _add_update(site: Site, ref: Buffer, value: Array, *operands: Array, tree: Any) -> list[Array]:
+    view = _select(ref, tree, operands)
+    view.assign(inline(site.c, lambda old, change: old + change, view.read(), value))
+    return []

@@ -1,0 +1,130 @@
+"""The table of rules, one for each primitive, and the walk over a jaxpr that applies them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend import core, source_info_util
+
+from qjax import _jax_private
+from qjax.lowering.cpu import numbers
+from qjax.lowering.cpu.arrays import Array, Buffer, Context, Shape, full, row_major_strides
+
+Value = Array | Buffer
+
+_LONGEST_CHAIN = 48  # Recipes nest, and Python's stack is finite.
+
+
+class Unsupported(NotImplementedError):
+    """Raised by a rule for a use of its primitive that it cannot compile."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """An equation being compiled.
+
+    Attributes:
+      overwritten: the pointers of the buffers that this or a later equation writes.
+      used: whether anything reads the results.
+    """
+
+    c: Context
+    equation: core.JaxprEqn
+    overwritten: frozenset[str]
+    used: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self.equation.outvars[0].aval.shape  # type: ignore[attr-defined]
+
+    @property
+    def dtype(self) -> numbers.DType:
+        return self.equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
+
+
+# rule(site, *operands, **parameters) gives the result, or a list of them.
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+_R = TypeVar("_R", bound=Rule)
+
+
+def rule(*primitives: str) -> Callable[[_R], _R]:
+    def register(function: _R) -> _R:
+        RULES.update(dict.fromkeys(primitives, function))
+        return function
+
+    return register
+
+
+def constant(c: Context, value: Any, aval: Any) -> Array:
+    array = np.asarray(value, aval.dtype)
+    if not array.shape:
+        return full(c, (), array.dtype, array)
+    pointer = c.b.module.table(array)
+    return Buffer(c, pointer, array.shape, array.dtype, row_major_strides(array.shape)).read()
+
+
+def evaluate(
+    c: Context, jaxpr: Any, arguments: Sequence[Value], overwritten: frozenset[str] = frozenset()
+) -> list[Any]:
+    """Emits a jaxpr. `overwritten` are the buffers that are written while its results live."""
+    values: dict[Any, Any] = {}
+    if hasattr(jaxpr, "consts"):
+        constants, jaxpr = jaxpr.consts, jaxpr.jaxpr
+        values = {
+            v: constant(c, x, v.aval) for v, x in zip(jaxpr.constvars, constants, strict=False)
+        }
+    inputs = [v for v in (*jaxpr.constvars, *jaxpr.invars) if v not in values]
+    values.update(zip(inputs, arguments, strict=True))
+
+    def read(atom: Any) -> Any:
+        return constant(c, atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+
+    def variables(atoms: Sequence[Any]) -> list[Any]:
+        return [atom for atom in atoms if not isinstance(atom, core.Literal)]
+
+    used = {v for eqn in jaxpr.eqns for v in variables(eqn.invars)} | {*variables(jaxpr.outvars)}
+    last_write = {
+        ref: number
+        for number, equation in enumerate(jaxpr.eqns)
+        for ref in _jax_private.written_refs(equation)
+    }
+    depth: dict[Any, int] = {}
+    for number, equation in enumerate(jaxpr.eqns):
+        later = {values[ref].pointer for ref, last in last_write.items() if last >= number}
+        site = Site(c, equation, overwritten | later, not used.isdisjoint(equation.outvars))
+        results = _apply(site, [read(atom) for atom in equation.invars])
+        chain = 1 + max((depth.get(v, 0) for v in variables(equation.invars)), default=0)
+        for variable, result in zip(equation.outvars, results, strict=True):
+            if chain > _LONGEST_CHAIN and variable in used:
+                values[variable] = result.stored()
+            else:
+                values[variable], depth[variable] = result, chain
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _apply(site: Site, operands: Sequence[Value]) -> Sequence[Any]:
+    equation = site.equation
+    name = equation.primitive.name
+    try:
+        if name not in RULES:
+            raise Unsupported("it is outside the compiled subset of Pallas")
+        for atom in (*equation.invars, *equation.outvars):
+            if (dtype := atom.aval.dtype.name) not in numbers.ELEMENTS:  # type: ignore[attr-defined]
+                raise Unsupported(f"it works on {dtype}")
+        results = RULES[name](site, *operands, **equation.params)
+    except Unsupported as reason:
+        raise NotImplementedError(
+            f"qjax cannot compile `{name}` for the CPU, at "
+            f"{source_info_util.summarize(equation.source_info)}: {reason}. Rewrite that line, or "
+            "pass interpret=True to run the kernel in Pallas's interpreter."
+        ) from None
+    return results if equation.primitive.multiple_results else [results]
+
+
+def inline(c: Context, function: Callable[..., jax.Array], *operands: Array) -> Array:
+    """Compiles a JAX function of the operands: a rule written in terms of other primitives."""
+    types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
+    return evaluate(c, jax.make_jaxpr(function)(*types), operands)[0]

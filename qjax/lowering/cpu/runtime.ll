@@ -1,0 +1,292 @@
+; Runs a program's tasks on the calling thread and on helpers from XLA's thread pool.
+; runtime.py fills in the names that start with a dollar sign.
+;
+; Waking a thread takes longer than a small product, so a helper stays for a moment after each job,
+; watching a mailbox. A mailbox is EMPTY (no helper), OPEN (its helper is watching, or about to
+; start), BUSY, or holds a job. A caller takes back what no helper has picked up, and waits for the
+; rest. So no helper touches a job after its call has returned, and the job can live on the stack.
+
+%Task = type { ptr, i64, i64, i64 }       ; function, begin, end, tasks that must finish before it
+%Plan = type { ptr, i64, i64, i64 }       ; tasks, how many, helpers wanted, arena bytes a thread
+%Line = type { i64, [7 x i64] }           ; a counter with a cache line to itself
+%Job = type { %Line, %Line, %Line, ptr, ptr, ptr, i64 }
+                                          ; claimed, finished, returned, plan, buffers, arenas, joined
+
+@mailboxes = internal global [$mailboxes x %Line] zeroinitializer, align 64
+
+declare i32 @sched_yield()
+declare i32 @clock_gettime(i32, ptr)
+$declare_pause
+
+define internal i64 @nanoseconds() {
+  %time = alloca { i64, i64 }
+  call i32 @clock_gettime(i32 $monotonic_clock, ptr %time)
+  %parts = load { i64, i64 }, ptr %time
+  %seconds = extractvalue { i64, i64 } %parts, 0
+  %fraction = extractvalue { i64, i64 } %parts, 1
+  %whole = mul i64 %seconds, 1000000000
+  %sum = add i64 %whole, %fraction
+  ret i64 %sum
+}
+
+; Waits until a counter has risen to a value. If that takes long, the thread that it waits for has
+; probably lost its core, and gets this one.
+define internal void @wait_until(ptr %counter, i64 %goal) {
+entry:
+  br label %look
+look:
+  %spins = phi i64 [ 0, %entry ], [ %more, %spin ], [ 0, %yield ]
+  %value = load atomic i64, ptr %counter acquire, align 8
+  %reached = icmp sge i64 %value, %goal
+  br i1 %reached, label %done, label %spin
+spin:
+  $pause
+  %more = add i64 %spins, 1
+  %long = icmp ugt i64 %more, 4096
+  br i1 %long, label %yield, label %look
+yield:
+  call i32 @sched_yield()
+  br label %look
+done:
+  ret void
+}
+
+; Runs tasks until none is left.
+define internal void @work(ptr %job) {
+entry:
+  %finished = getelementptr %Job, ptr %job, i32 0, i32 1
+  %plan.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  %buffers.at = getelementptr %Job, ptr %job, i32 0, i32 4
+  %arenas.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  %joined = getelementptr %Job, ptr %job, i32 0, i32 6
+  %thread = atomicrmw add ptr %joined, i64 1 monotonic
+  %plan.address = load ptr, ptr %plan.at
+  %buffers = load ptr, ptr %buffers.at
+  %arenas = load ptr, ptr %arenas.at
+  %plan = load %Plan, ptr %plan.address
+  %tasks = extractvalue %Plan %plan, 0
+  %count = extractvalue %Plan %plan, 1
+  %arena.size = extractvalue %Plan %plan, 3
+  %arena.start = mul i64 %thread, %arena.size
+  %arena = getelementptr i8, ptr %arenas, i64 %arena.start
+  br label %claim
+claim:
+  %number = atomicrmw add ptr %job, i64 1 monotonic
+  %exists = icmp ult i64 %number, %count
+  br i1 %exists, label %run, label %done
+run:
+  %task.at = getelementptr %Task, ptr %tasks, i64 %number
+  %task = load %Task, ptr %task.at
+  %function = extractvalue %Task %task, 0
+  %begin = extractvalue %Task %task, 1
+  %end = extractvalue %Task %task, 2
+  %needs = extractvalue %Task %task, 3
+  call void @wait_until(ptr %finished, i64 %needs)
+  call void %function(ptr %buffers, ptr %arena, i64 %begin, i64 %end)
+  atomicrmw add ptr %finished, i64 1 release
+  br label %claim
+done:
+  ret void
+}
+
+; What XLA's pool runs: takes jobs from one mailbox until none has come for a while.
+define internal void @help(ptr %mailbox) {
+entry:
+  br label %rest
+rest:
+  %since = call i64 @nanoseconds()
+  br label %look
+look:
+  %state = load atomic i64, ptr %mailbox monotonic, align 8
+  %has.job = icmp ugt i64 %state, $BUSY
+  br i1 %has.job, label %take, label %spin
+spin:
+  $pause
+  %now = call i64 @nanoseconds()
+  %waited = sub i64 %now, %since
+  %long = icmp ugt i64 %waited, $linger_nanoseconds
+  br i1 %long, label %leave, label %look
+leave:
+  %closing = cmpxchg ptr %mailbox, i64 $OPEN, i64 $EMPTY monotonic monotonic
+  %closed = extractvalue { i64, i1 } %closing, 1
+  br i1 %closed, label %done, label %look
+take:
+  %taking = cmpxchg ptr %mailbox, i64 %state, i64 $BUSY acquire monotonic
+  %taken = extractvalue { i64, i1 } %taking, 1
+  br i1 %taken, label %run, label %look
+run:
+  %job = inttoptr i64 %state to ptr
+  call void @work(ptr %job)
+  store atomic i64 $OPEN, ptr %mailbox monotonic, align 8
+  %returned = getelementptr %Job, ptr %job, i32 0, i32 2
+  atomicrmw add ptr %returned, i64 1 release
+  br label %rest
+done:
+  ret void
+}
+
+define internal ptr @member(ptr %struct, i64 %offset) alwaysinline {
+  %address = getelementptr i8, ptr %struct, i64 %offset
+  %value = load ptr, ptr %address
+  ret ptr %value
+}
+
+; Asks XLA's pool for a helper for a mailbox. Returns whether one is coming.
+define internal i1 @summon(ptr %frame, ptr %mailbox) {
+entry:
+  %api = call ptr @member(ptr %frame, i64 $CallFrame_api)
+  %context = call ptr @member(ptr %frame, i64 $CallFrame_ctx)
+  %schedule = call ptr @member(ptr %api, i64 $Api_XLA_FFI_ThreadPool_Schedule)
+  %request = alloca [8 x i64]
+  store [8 x i64] zeroinitializer, ptr %request
+  %request.size = add i64 $ThreadPool_Schedule_Args_data, 8
+  store i64 %request.size, ptr %request
+  %context.at = getelementptr i8, ptr %request, i64 $ThreadPool_Schedule_Args_ctx
+  store ptr %context, ptr %context.at
+  %task.at = getelementptr i8, ptr %request, i64 $ThreadPool_Schedule_Args_task
+  store ptr @help, ptr %task.at
+  %data.at = getelementptr i8, ptr %request, i64 $ThreadPool_Schedule_Args_data
+  store ptr %mailbox, ptr %data.at
+  %error = call ptr %schedule(ptr %request)
+  %scheduled = icmp eq ptr %error, null
+  br i1 %scheduled, label %done, label %failed
+failed:
+  %destroy = call ptr @member(ptr %api, i64 $Api_XLA_FFI_Error_Destroy)
+  %disposal.size = add i64 $Error_Destroy_Args_error, 8
+  store i64 %disposal.size, ptr %request
+  %error.at = getelementptr i8, ptr %request, i64 $Error_Destroy_Args_error
+  store ptr %error, ptr %error.at
+  call void %destroy(ptr %request)
+  br label %done
+done:
+  ret i1 %scheduled
+}
+
+; Puts a job in a mailbox, if that is free. Returns whether it is there.
+define internal i1 @post(ptr %frame, ptr %mailbox, i64 %job) {
+entry:
+  %to.open = cmpxchg ptr %mailbox, i64 $OPEN, i64 %job release monotonic
+  %was.open = extractvalue { i64, i1 } %to.open, 1
+  br i1 %was.open, label %posted, label %try.empty
+try.empty:
+  %to.empty = cmpxchg ptr %mailbox, i64 $EMPTY, i64 %job release monotonic
+  %was.empty = extractvalue { i64, i1 } %to.empty, 1
+  br i1 %was.empty, label %summon, label %refused
+summon:
+  %coming = call i1 @summon(ptr %frame, ptr %mailbox)
+  br i1 %coming, label %posted, label %undo
+undo:
+  store atomic i64 $EMPTY, ptr %mailbox monotonic, align 8
+  br label %refused
+posted:
+  ret i1 true
+refused:
+  ret i1 false
+}
+
+; Copies the data pointers of XLA's list of buffers.
+define internal void @collect(ptr %list, i64 %count, ptr %buffers) {
+entry:
+  br label %test
+test:
+  %number = phi i64 [ 0, %entry ], [ %next, %copy ]
+  %more = icmp ult i64 %number, %count
+  br i1 %more, label %copy, label %done
+copy:
+  %from = getelementptr ptr, ptr %list, i64 %number
+  %buffer = load ptr, ptr %from
+  %data = call ptr @member(ptr %buffer, i64 $Buffer_data)
+  %to = getelementptr ptr, ptr %buffers, i64 %number
+  store ptr %data, ptr %to
+  %next = add i64 %number, 1
+  br label %test
+done:
+  ret void
+}
+
+; Runs a plan on the call's arguments and results. The last result holds the threads' arenas.
+define internal void @execute(ptr %frame, ptr %plan) {
+entry:
+  %args.count.at = getelementptr i8, ptr %frame, i64 $CallFrame_args_size
+  %rets.count.at = getelementptr i8, ptr %frame, i64 $CallFrame_rets_size
+  %args.count = load i64, ptr %args.count.at
+  %rets.count = load i64, ptr %rets.count.at
+  %args = call ptr @member(ptr %frame, i64 $CallFrame_args_args)
+  %rets = call ptr @member(ptr %frame, i64 $CallFrame_rets_rets)
+  %total = add i64 %args.count, %rets.count
+  %job = alloca %Job, align 64
+  %buffers = alloca ptr, i64 %total
+  %results = getelementptr ptr, ptr %buffers, i64 %args.count
+  call void @collect(ptr %args, i64 %args.count, ptr %buffers)
+  call void @collect(ptr %rets, i64 %rets.count, ptr %results)
+  %past.end = getelementptr ptr, ptr %buffers, i64 %total
+  %arenas = call ptr @member(ptr %past.end, i64 -8)
+  %job.1 = insertvalue %Job zeroinitializer, ptr %plan, 3
+  %job.2 = insertvalue %Job %job.1, ptr %buffers, 4
+  %job.3 = insertvalue %Job %job.2, ptr %arenas, 5
+  store %Job %job.3, ptr %job
+  %job.id = ptrtoint ptr %job to i64
+  %wanted.at = getelementptr %Plan, ptr %plan, i32 0, i32 2
+  %wanted = load i64, ptr %wanted.at
+  br label %seek
+seek:
+  %tried = phi i64 [ 0, %entry ], [ %tried.next, %post ]
+  %posted = phi i64 [ 0, %entry ], [ %posted.next, %post ]
+  %too.few = icmp ult i64 %posted, %wanted
+  %any.left = icmp ult i64 %tried, $mailboxes
+  %go.on = and i1 %too.few, %any.left
+  br i1 %go.on, label %post, label %work
+post:
+  %mailbox = getelementptr %Line, ptr @mailboxes, i64 %tried
+  %accepted = call i1 @post(ptr %frame, ptr %mailbox, i64 %job.id)
+  %gain = zext i1 %accepted to i64
+  %posted.next = add i64 %posted, %gain
+  %tried.next = add i64 %tried, 1
+  br label %seek
+work:
+  call void @work(ptr %job)
+  br label %review
+review:
+  %reviewed = phi i64 [ 0, %work ], [ %reviewed.next, %retract ]
+  %out = phi i64 [ %posted, %work ], [ %out.next, %retract ]
+  %more = icmp ult i64 %reviewed, %tried
+  br i1 %more, label %retract, label %wait
+retract:
+  %used = getelementptr %Line, ptr @mailboxes, i64 %reviewed
+  %retracting = cmpxchg ptr %used, i64 %job.id, i64 $OPEN monotonic monotonic
+  %retracted = extractvalue { i64, i1 } %retracting, 1
+  %loss = zext i1 %retracted to i64
+  %out.next = sub i64 %out, %loss
+  %reviewed.next = add i64 %reviewed, 1
+  br label %review
+wait:
+  %returned = getelementptr %Job, ptr %job, i32 0, i32 2
+  call void @wait_until(ptr %returned, i64 %out)
+  ret void
+}
+
+; The FFI handler of every program. XLA first calls it to ask which version of the API it speaks.
+define ptr @qjax_handle(ptr %frame, ptr %plan) {
+entry:
+  %extension = call ptr @member(ptr %frame, i64 $CallFrame_extension_start)
+  %plain = icmp eq ptr %extension, null
+  br i1 %plain, label %run, label %extended
+extended:
+  %type.at = getelementptr i8, ptr %extension, i64 $Metadata_Extension_extension_base_type
+  %type = load i32, ptr %type.at
+  %asks = icmp eq i32 %type, $metadata_extension
+  br i1 %asks, label %describe, label %run
+describe:
+  %metadata = call ptr @member(ptr %extension, i64 $Metadata_Extension_metadata)
+  %size.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_struct_size
+  %major.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_major_version
+  %minor.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_minor_version
+  %size = add i64 $Api_Version_minor_version, 4
+  store i64 %size, ptr %size.at
+  store i32 $major, ptr %major.at
+  store i32 $minor, ptr %minor.at
+  ret ptr null
+run:
+  call void @execute(ptr %frame, ptr %plan)
+  ret ptr null
+}

@@ -1,0 +1,82 @@
+"""Loads programs into this process, and makes them FFI targets of XLA."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.resources
+import string
+import threading
+import time
+from typing import Any
+
+import jax
+import llvmlite.binding as llvm
+
+from qjax.lowering.cpu import machine, xla_ffi
+
+# Longer than the gaps between a model's products, and short enough not to hold up XLA's own work.
+_LINGER_NANOSECONDS = 50_000
+
+_PAUSES = {  # By the start of the triple: a declaration, and a call that eases a spinning core.
+    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
+    "aarch64": ("declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"),
+}
+
+ENTRY = "qjax_program"  # What a program calls its handler. It is renamed when loaded.
+
+_lock = threading.Lock()
+_registered: set[str] = set()
+
+
+def runtime_ir(triple: str) -> str:
+    declare_pause, pause = _PAUSES.get(triple.split("-")[0], ("", ""))
+    offsets = {
+        f"{struct}_{member.replace('.', '_')}": offset
+        for struct, members in xla_ffi.OFFSETS.items()
+        for member, offset in members.items()
+    }
+    template = importlib.resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
+    return string.Template(template).substitute(
+        offsets | xla_ffi.API_VERSION,
+        metadata_extension=xla_ffi.METADATA_EXTENSION,
+        mailboxes=max(1, machine.cores() - 1),
+        linger_nanoseconds=_LINGER_NANOSECONDS,
+        monotonic_clock=time.CLOCK_MONOTONIC,
+        declare_pause=declare_pause,
+        pause=pause,
+        EMPTY=0,
+        OPEN=1,
+        BUSY=2,
+    )
+
+
+@functools.cache
+def _engine() -> Any:
+    """The one engine that holds all code. Nothing is ever unloaded: XLA keeps the addresses."""
+    host = machine.host()
+    generator = llvm.Target.from_triple(host.triple).create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), generator)
+    _load(engine, host.object_code(runtime_ir(host.triple)))
+    return engine
+
+
+def _load(engine: Any, code: bytes) -> None:
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+
+
+def register(ir: str) -> str:
+    """Compiles a program, unless that has been done, and returns the name of its FFI target.
+
+    The name is a hash of the code, so it means the same in an executable that another process has
+    left in JAX's persistent cache.
+    """
+    name = "qjax_" + hashlib.sha256(ir.encode()).hexdigest()[:32]
+    with _lock:
+        if name not in _registered:
+            engine = _engine()
+            _load(engine, machine.host().object_code(ir.replace(f"@{ENTRY}(", f"@{name}(")))
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address(name))
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _registered.add(name)
+    return name

@@ -1,0 +1,156 @@
+"""Rules for primitives that move elements about. They only translate positions."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from qjax.lowering.cpu import index as indices
+from qjax.lowering.cpu import numbers
+from qjax.lowering.cpu.arrays import (
+    Array,
+    Buffer,
+    Position,
+    lane_by_lane,
+    moved,
+    row_major_strides,
+)
+from qjax.lowering.cpu.ir import Vector, constant
+from qjax.lowering.cpu.rules import Site, rule
+
+
+def _view(site: Site, x: Array, emit: Callable[[Position, int, int], Vector]) -> Array:
+    return Array(site.c, site.shape, site.dtype, emit, x.in_memory, None if site.shape else x.index)
+
+
+def _rearranged(site: Site, x: Array, axes: Sequence[int | None]) -> Array:
+    """`x`, whose axis i is the result's `axes[i]`. The result repeats along its other axes."""
+
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        own = tuple(0 if source is None else position[source] for source in axes)
+        if axis in axes:
+            return x.at(own, width, axes.index(axis))
+        return site.c.b.broadcast(x.at(own), width)
+
+    return _view(site, x, emit)
+
+
+@rule("broadcast_in_dim")
+def _broadcast_in_dim(
+    site: Site, x: Array, *, broadcast_dimensions: Sequence[int], **_: Any
+) -> Array:
+    pairs = zip(broadcast_dimensions, x.shape, strict=True)
+    return _rearranged(site, x, [None if size == 1 else axis for axis, size in pairs])
+
+
+@rule("broadcast_to")
+def _broadcast_to(site: Site, x: Array, **_: Any) -> Array:
+    rank = len(site.shape)
+    return _broadcast_in_dim(site, x, broadcast_dimensions=range(rank - len(x.shape), rank))
+
+
+@rule("transpose")
+def _transpose(site: Site, x: Array, *, permutation: Sequence[int]) -> Array:
+    return _rearranged(site, x, np.argsort(permutation).tolist())
+
+
+@rule("reshape", "squeeze")
+def _reshape(site: Site, x: Array, **parameters: Any) -> Array:
+    b = site.c.b
+    order = list(range(len(x.shape)))
+    if site.equation.primitive.name == "reshape" and parameters["dimensions"]:
+        order = list(parameters["dimensions"])
+    shape = [x.shape[axis] for axis in order]
+    strides, own_strides = row_major_strides(site.shape), row_major_strides(shape)
+
+    def source(position: Position) -> Position:
+        own = indices.unravel(b, indices.weighted_sum(position, strides), shape)
+        return tuple(own[order.index(axis)] for axis in range(len(own)))
+
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        own = source(position)
+        for candidate, stride in zip(order, own_strides, strict=True):
+            fits = indices.bounds(own[candidate])[1] + width <= x.shape[candidate]
+            if width > 1 and stride == strides[axis] and fits:
+                return x.at(own, width, candidate)
+        return lane_by_lane(b, lambda at: x.at(source(at)), position, width, axis)
+
+    return _view(site, x, emit)
+
+
+def _strided(site: Site, x: Array, starts: Sequence[int], steps: Sequence[int]) -> Array:
+    def source(position: Position) -> Position:
+        return tuple(
+            start + at * step for start, at, step in zip(starts, position, steps, strict=True)
+        )
+
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        if width > 1 and steps[axis] == 1:
+            return x.at(source(position), width, axis)
+        return lane_by_lane(site.c.b, lambda at: x.at(source(at)), position, width, axis)
+
+    return _view(site, x, emit)
+
+
+@rule("slice")
+def _slice(site: Site, x: Array, *, start_indices: Sequence[int], strides: Any, **_: Any) -> Array:
+    return _strided(site, x, list(map(int, start_indices)), strides or [1] * len(x.shape))
+
+
+@rule("rev")
+def _reverse(site: Site, x: Array, *, dimensions: Sequence[int]) -> Array:
+    starts = [size - 1 if axis in dimensions else 0 for axis, size in enumerate(x.shape)]
+    return _strided(site, x, starts, [-1 if start else 1 for start in starts])
+
+
+@rule("split")
+def _split(site: Site, x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
+    def part(start: int, size: int) -> Array:
+        shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+        def emit(position: Position, width: int, along: int) -> Vector:
+            return x.at(moved(position, axis, start), width, along)
+
+        return Array(site.c, shape, x.dtype, emit, x.in_memory)
+
+    lengths = list(map(int, sizes))
+    return list(map(part, itertools.accumulate(lengths, initial=0), lengths))
+
+
+def _joined(site: Site, parts: Sequence[Array], axis: int) -> Array:
+    """The parts one after another along `axis`, which they have or gain."""
+    result = Buffer.allocate(site.c, site.shape, site.dtype)
+    start = 0
+    for part in parts:
+        gains_axis = len(part.shape) < len(site.shape)
+        strides = [s for at, s in enumerate(result.strides) if at != axis or not gains_axis]
+        offset = start * result.strides[axis]
+        Buffer(site.c, result.pointer, part.shape, site.dtype, (*strides,), offset).assign(part)
+        start += 1 if gains_axis else part.shape[axis]
+    return result.read()
+
+
+@rule("concatenate")
+def _concatenate(site: Site, *parts: Array, dimension: int) -> Array:
+    return _joined(site, parts, dimension)
+
+
+@rule("stack")
+def _stack(site: Site, *parts: Array, axis: int) -> Array:
+    return _joined(site, parts, axis)
+
+
+@rule("iota")
+def _iota(site: Site, *, dimension: int, **_: Any) -> Array:
+    b, counter = site.c.b, np.dtype(np.int32)
+
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        varying, fixed = indices.split_constant(position[dimension])
+        values = constant([fixed + lane * (axis == dimension) for lane in range(width)], "i32")
+        if varying:
+            start = b.cast("trunc", b.assemble([indices.emit(b, varying)], "i64"), "i32")
+            values = b.binary("add", b.broadcast(start, width), values)
+        return numbers.convert(b, site.c.target, values, counter, site.dtype)
+
+    return Array(site.c, site.shape, site.dtype, emit)

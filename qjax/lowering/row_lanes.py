@@ -1,0 +1,157 @@
+"""The configs of the kernel in which a lane owns a weight row, and its call.
+
+The `cpu` backend compiles this kernel, and `interpret` interprets it.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from qjax.formats.layout import TILE
+from qjax.lowering.backend import check_multiple, with_defaults
+from qjax.pallas import matmul, transposed
+from qjax.pallas.matmul import Launch, Tiling
+from qjax.pallas.problem import Config, Problem
+from qjax.pallas.steps import ByteStep, step_for
+
+_SUBGROUP_SIZES = (4, 8, 16, 32, 64)
+_MOST_TILE_ROWS = 16  # Tiles are straight-line code, so larger ones only take long to compile.
+_PANEL_BYTES = 16 * 1024  # Half of an L1 cache.
+_BLOCK_M = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Registers:
+    """A CPU's vector registers, from which the default tiles follow.
+
+    Attributes:
+      sums_pairs: byte products are summed as int16, which for wide codes takes twice the registers.
+    """
+
+    lanes: int
+    count: int
+    sums_pairs: bool
+
+
+def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
+    if problem.transposed:
+        tile_m = registers.lanes * (1 if problem.m <= registers.lanes else 2)
+        tile_m = min(tile_m, _MOST_TILE_ROWS)
+        return {"tile_m": tile_m, "subgroup_size": TILE, "block_n": 256, "block_k": 256}
+    step = step_for(problem.format, int8=problem.int8)
+    lanes = TILE * (2 if registers.lanes * registers.count >= 512 else 1)
+    vectors = lanes // registers.lanes
+    if isinstance(step, ByteStep):
+        tile_m, weight_bytes = registers.count // 2 // vectors, 1
+        if step.levels.wide and registers.sums_pairs and problem.m > 2:
+            lanes //= 2
+    else:
+        tile_m, weight_bytes = (registers.count - 4) // vectors, 4
+    return {
+        "tile_m": min(tile_m, 8),
+        "subgroup_size": lanes,
+        "block_n": max(lanes, TILE),
+        "block_k": max(problem.format.block_size, _PANEL_BYTES // weight_bytes // max(lanes, TILE)),
+    }
+
+
+def configure(
+    backend: str, problem: Problem, registers: Registers, config: Config, **extra: int
+) -> Config:
+    defaults = _defaults(problem, registers)
+    if config.subgroup_size:
+        defaults["block_n"] = max(defaults["block_n"], config.subgroup_size)
+    config = with_defaults(backend, config, block_m=_BLOCK_M, **defaults, **extra)
+    if config.subgroup_size not in _SUBGROUP_SIZES:
+        raise ValueError(
+            f"The {backend} backend needs a subgroup_size among {_SUBGROUP_SIZES}, "
+            f"not {config.subgroup_size}."
+        )
+    if config.tile_m and config.tile_m > _MOST_TILE_ROWS:
+        raise ValueError(
+            f"The {backend} backend needs a tile_m of at most {_MOST_TILE_ROWS}, since a tile lives "
+            f"in registers, not {config.tile_m}."
+        )
+    check_multiple(backend, config, "block_n", TILE, "rows are stored in tiles")
+    check_multiple(backend, config, "block_k", problem.format.block_size, "the format's block")
+    return config
+
+
+def _nearest_divisor(total: int, wish: float) -> int:
+    small = [d for d in range(1, math.isqrt(total) + 1) if total % d == 0]
+    return min(small + [total // d for d in small], key=lambda d: abs(math.log(d / wish)))
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of each of the fewest equal parts of at most `most` that cover `total`."""
+    return -(-total // -(-total // most))
+
+
+def tiling_for(problem: Problem, config: Config) -> Tiling:
+    """The sizes nearest to `config`'s that leave no ragged edge, so that no weight is padded."""
+    assert config.tile_m and config.subgroup_size
+    assert config.block_m and config.block_n and config.block_k
+    tile_m = min(config.tile_m, config.block_m)
+    if not problem.transposed:
+        tile_m = _even_share(problem.m, tile_m)
+    tiles = -(-problem.m // tile_m)
+    tiles_m = _even_share(tiles, -(-config.block_m // tile_m))
+    lanes = math.gcd(config.subgroup_size, problem.n)
+    unit = max(lanes, TILE)
+    block_n = unit * _nearest_divisor(problem.n // unit, config.block_n / unit)
+    depth = _nearest_divisor(problem.blocks, config.block_k / problem.format.block_size)
+    return Tiling(tile_m, lanes, tiles_m, block_n // lanes, -(-tiles // tiles_m), depth)
+
+
+def candidates(problem: Problem, default: Config) -> Iterator[Config]:
+    """Configs that differ from `default` in the tile, or else in the panel."""
+    assert default.block_k and default.block_n and default.subgroup_size
+    tiles = [(8, 8), (16, 8), (16, 16)] if problem.transposed else []
+    tiles = tiles or [(4, 16), (3, 16), (4, 8), (2, 32), (6, 16), (8, 8), (1, 64), (2, 16)]
+    changes = [
+        {"tile_m": rows, "subgroup_size": lanes, "block_n": max(lanes, default.block_n)}
+        for rows, lanes in tiles
+    ]
+    if problem.transposed or tiling_for(problem, default).tiles_m > 1:
+        changes += [
+            {"block_n": default.block_n * wider, "block_k": default.block_k * deeper}
+            for wider, deeper in itertools.product((1, 4), (1, 2, 4))
+        ]
+    seen = {tiling_for(problem, default)}
+    for change in changes:
+        config = dataclasses.replace(default, **change)
+        if (tiling := tiling_for(problem, config)) not in seen:
+            seen.add(tiling)
+            yield config
+
+
+def kernel_for(problem: Problem, tiling: Tiling, launch: Launch) -> Callable[..., jax.Array]:
+    """A function of (x, ids, words) that does nothing but `launch` kernels."""
+    if problem.transposed:
+        return lambda *operands: transposed.product(problem, tiling, launch, *operands)
+    step = step_for(problem.format, int8=problem.int8)
+    return lambda *operands: matmul.product(problem, tiling, step, launch, *operands)
+
+
+def run(
+    problem: Problem,
+    tiling: Tiling,
+    kernel: Callable[..., jax.Array],
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    """Calls `kernel` with x as it needs it."""
+    x = x.astype(jnp.float32)
+    if tiling.padded_m > problem.m:
+        x = jnp.pad(x, ((0, 0), (0, tiling.padded_m - problem.m), (0, 0)))
+    if problem.transposed:
+        y = transposed.from_lanes(kernel(transposed.to_lanes(x, tiling), ids, dict(words)))
+    else:
+        y = kernel(x, ids, dict(words))
+    return lax.slice_in_dim(y, 0, problem.m, axis=1)

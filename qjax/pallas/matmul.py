@@ -1,0 +1,226 @@
+"""The dequant-matmul, in Pallas, for any format and either step.
+
+A lane owns a weight row. A few rows of x times a subgroup of weight rows make a tile of sums that
+stays in registers. If x has only one such tile, weights are decoded straight into the product.
+Otherwise each panel of them is decoded once, into scratch memory, for all the tiles.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from qjax.formats.format import Format
+from qjax.formats.layout import TILE
+from qjax.pallas.problem import Problem
+from qjax.pallas.steps import FloatStep, Step
+
+Ref = Any
+Launch = Callable[..., Callable[..., Any]]  # Has the signature of `pl.pallas_call`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """Sizes that divide a problem exactly.
+
+    Attributes:
+      tile_m, lanes: the rows of x and of w in a tile of sums.
+      tiles_m, subgroups: how many of those one program takes.
+      programs_m: programs along x. x is padded to fill them.
+      depth: blocks in a panel.
+    """
+
+    tile_m: int
+    lanes: int
+    tiles_m: int
+    subgroups: int
+    programs_m: int
+    depth: int
+
+    @property
+    def block_m(self) -> int:
+        return self.tiles_m * self.tile_m
+
+    @property
+    def block_n(self) -> int:
+        return self.subgroups * self.lanes
+
+    @property
+    def padded_m(self) -> int:
+        return self.programs_m * self.block_m
+
+
+def each(count: int, body: Callable[[jax.Array], None]) -> None:
+    lax.fori_loop(0, count, lambda number, _: body(number), None)
+
+
+def scratch(shape: tuple[int, ...], dtype: Any = jnp.float32) -> Any:
+    return pl.MemoryRef(jax.core.ShapedArray(shape, dtype), pl.ANY)
+
+
+def load_block(
+    format: Format, refs: Mapping[str, Ref], first_row: Any, rows: int, block: Any
+) -> dict[str, jax.Array]:
+    """One block's words, `[field.words, rows]`, from refs to `[tiles, words along K, TILE]`."""
+    tiles = pl.ds(lax.div(first_row, TILE), -(-rows // TILE))
+    lanes = pl.ds(lax.rem(first_row, TILE), rows) if rows < TILE else slice(None)
+    words = {}
+    for field in format.fields:
+        along_k = pl.ds(0 if field.per_row else block * field.words, field.words)
+        words[field.name] = refs[field.name][tiles, along_k, lanes].swapaxes(0, 1).reshape(-1, rows)
+    return words
+
+
+def _prepared(problem: Problem, tiling: Tiling, step: Step, launch: Launch, x: jax.Array) -> Any:
+    """`step.prepare` of each tile and block of x, as `[groups, tiles, blocks, tile_m, ...]`."""
+    size = problem.format.block_size
+    outer = (problem.groups, tiling.programs_m * tiling.tiles_m, problem.blocks)
+    parts, structure = jax.tree.flatten(
+        jax.eval_shape(step.prepare, jax.ShapeDtypeStruct((tiling.tile_m, size), jnp.float32))
+    )
+
+    def kernel(x_ref: Ref, *part_refs: Ref) -> None:
+        def prepare(block: jax.Array) -> None:
+            values = jax.tree.leaves(step.prepare(x_ref[:, pl.ds(block * size, size)]))
+            for ref, value in zip(part_refs, values, strict=True):
+                ref[block] = value
+
+        each(problem.blocks, prepare)
+
+    def spec(shape: tuple[int, ...]) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, *shape), lambda g, i: (g, i, *(0 for _ in shape)))
+
+    call = launch(
+        kernel,
+        [jax.ShapeDtypeStruct(outer + part.shape, part.dtype) for part in parts],
+        grid=outer[:2],
+        in_specs=[pl.BlockSpec((None, tiling.tile_m, problem.k), lambda g, i: (g, i, 0))],
+        out_specs=[spec((problem.blocks, *part.shape)) for part in parts],
+    )
+    return structure.unflatten(call(x))
+
+
+def product(
+    problem: Problem,
+    tiling: Tiling,
+    step: Step,
+    launch: Launch,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    """`Problem`'s product, for float32 x of `tiling.padded_m` rows."""
+    format, t = problem.format, tiling
+    # A single tile of plain floats is read where it is.
+    as_it_is = t.tiles_m == 1 and step == FloatStep(format)
+    activations = x if as_it_is else _prepared(problem, t, step, launch, x)
+
+    def kernel(word_refs: Mapping[str, Ref], x_refs: Any, ids_ref: Ref, y_ref: Ref) -> None:
+        matrix = ids_ref[pl.program_id(0)]
+
+        def weights(subgroup: jax.Array, block: jax.Array) -> Any:
+            chosen = lax.max(matrix, jnp.int32(0))
+            refs = {name: ref.at[chosen] for name, ref in word_refs.items()}
+            return step.decode(load_block(format, refs, subgroup * t.lanes, t.lanes, block))
+
+        def inputs(tile: jax.Array | int, block: jax.Array) -> Any:
+            if as_it_is:
+                return x_refs[:, pl.ds(block * format.block_size, format.block_size)]
+            return jax.tree.map(lambda ref: ref[tile, block], x_refs)
+
+        @pl.when(matrix >= 0)
+        def _() -> None:
+            multiply = _decode_in_place if t.tiles_m == 1 else _decode_by_panels
+            multiply(problem, t, step, inputs, weights, y_ref)
+
+    def words_spec(array: jax.Array) -> pl.BlockSpec:
+        block = (problem.matrices, t.block_n // TILE, *array.shape[2:])
+        return pl.BlockSpec(block, lambda g, i, j: (0, j, 0, 0))
+
+    def x_spec(array: jax.Array) -> pl.BlockSpec:
+        block = (None, t.tile_m if as_it_is else t.tiles_m, *array.shape[2:])
+        return pl.BlockSpec(block, lambda g, i, j: (g, i, *(0 for _ in block[2:])))
+
+    return launch(
+        kernel,
+        jax.ShapeDtypeStruct((problem.groups, t.padded_m, problem.n), jnp.float32),
+        grid=(problem.groups, t.programs_m, problem.n // t.block_n),
+        in_specs=[
+            jax.tree.map(words_spec, words),
+            jax.tree.map(x_spec, activations),
+            pl.BlockSpec(),
+        ],
+        out_specs=pl.BlockSpec((None, t.block_m, t.block_n), lambda g, i, j: (g, i, j)),
+    )(words, activations, ids)
+
+
+Reader = Callable[[Any, jax.Array], Any]  # (tile of x or subgroup of w, block) -> a step's operand
+
+
+def _decode_in_place(
+    problem: Problem, t: Tiling, step: Step, inputs: Reader, weights: Reader, y_ref: Ref
+) -> None:
+    def multiply(subgroup: jax.Array) -> None:
+        y_ref[:, pl.ds(subgroup * t.lanes, t.lanes)] = lax.fori_loop(
+            0,
+            problem.blocks,
+            lambda block, total: step.accumulate(total, inputs(0, block), weights(subgroup, block)),
+            jnp.zeros((t.tile_m, t.lanes), jnp.float32),
+        )
+
+    each(t.subgroups, multiply)
+
+
+def _decode_by_panels(
+    problem: Problem, t: Tiling, step: Step, inputs: Reader, weights: Reader, y_ref: Ref
+) -> None:
+    one_block = {
+        field.name: jax.ShapeDtypeStruct((field.words, t.lanes), field.dtype)
+        for field in problem.format.fields
+    }
+    parts, structure = jax.tree.flatten(jax.eval_shape(step.decode, one_block))
+
+    def for_each_tile(body: Callable[[jax.Array, jax.Array], None]) -> None:
+        each(t.tiles_m, lambda tile: each(t.subgroups, lambda subgroup: body(tile, subgroup)))
+
+    def run(totals: Ref, *panel: Ref) -> None:
+        def clear(tile: jax.Array, subgroup: jax.Array) -> None:
+            totals[tile, subgroup] = jnp.zeros((t.tile_m, t.lanes), jnp.float32)
+
+        def add_panel(number: jax.Array) -> None:
+            first = number * t.depth
+
+            def fill(subgroup: jax.Array, block: jax.Array) -> None:
+                values = jax.tree.leaves(weights(subgroup, first + block))
+                for ref, value in zip(panel, values, strict=True):
+                    ref[subgroup, block] = value
+
+            def multiply(tile: jax.Array, subgroup: jax.Array) -> None:
+                def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
+                    decoded = structure.unflatten([ref[subgroup, block] for ref in panel])
+                    return step.accumulate(total, inputs(tile, first + block), decoded)
+
+                totals[tile, subgroup] = lax.fori_loop(
+                    0, t.depth, add_block, totals[tile, subgroup]
+                )
+
+            each(t.subgroups, lambda subgroup: each(t.depth, lambda block: fill(subgroup, block)))
+            for_each_tile(multiply)
+
+        def write(tile: jax.Array, subgroup: jax.Array) -> None:
+            place = pl.ds(tile * t.tile_m, t.tile_m), pl.ds(subgroup * t.lanes, t.lanes)
+            y_ref[place] = totals[tile, subgroup]
+
+        for_each_tile(clear)
+        each(problem.blocks // t.depth, add_panel)
+        for_each_tile(write)
+
+    pl.run_scoped(
+        run,
+        scratch((t.tiles_m, t.subgroups, t.tile_m, t.lanes)),
+        *[scratch((t.subgroups, t.depth, *part.shape), part.dtype) for part in parts],
+    )

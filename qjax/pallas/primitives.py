@@ -1,0 +1,122 @@
+"""Operations that CPUs have instructions for, as primitives with a plain JAX definition.
+
+The CPU compiler has a rule for each, so it never has to recognize a pattern. Everywhere else, the
+definition runs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from qjax.formats.decode import gather
+from qjax.formats.field import QUAD
+
+
+def _primitive(name: str, definition: Callable[..., jax.Array], result: Callable[..., Any]) -> Any:
+    primitive = Primitive(name)
+    primitive.def_impl(definition)
+    primitive.def_abstract_eval(result)
+    mlir.register_lowering(primitive, mlir.lower_fun(definition, multiple_results=False))
+    return primitive
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A constant array that can be a primitive's parameter."""
+
+    data: bytes = dataclasses.field(repr=False)
+    dtype: np.dtype[Any]
+
+    @property
+    def values(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype)
+
+
+_lookup_p = _primitive(
+    "qjax_lookup",
+    lambda index, table: gather(table.values, index),
+    lambda index, table: index.update(dtype=table.dtype, weak_type=False),
+)
+
+
+def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
+    """`table[index]`, for int32 or float32 entries. Kernels cannot capture an array otherwise."""
+    return _lookup_p.bind(index, table=Table(table.tobytes(), table.dtype))
+
+
+def plain_lookup_bytes(words: jax.Array, *, table: tuple[int, ...]) -> jax.Array:
+    entries = np.resize(np.asarray(table, np.int32), 16)
+    found = [lookup(entries, words >> shift & 0xF) << shift for shift in range(0, 32, 8)]
+    return functools.reduce(lax.bitwise_or, found)
+
+
+_lookup_bytes_p = _primitive("qjax_lookup_bytes", plain_lookup_bytes, lambda words, table: words)
+
+
+def lookup_bytes(table: tuple[int, ...], words: jax.Array) -> jax.Array:
+    """Replaces each byte of `words` by its entry in a table of at most 16 bytes."""
+    return _lookup_bytes_p.bind(words, table=table)
+
+
+_unrolled_p = _primitive("qjax_unrolled", lambda x: x, lambda x: x)
+
+
+def unrolled(x: jax.Array) -> jax.Array:
+    """`x`, computed by straight-line code, in which its shifts and masks are constants."""
+    return _unrolled_p.bind(x)
+
+
+def _plain_byte_dot(*arrays: jax.Array, names: tuple[str, ...], wide: bool, **_: Any) -> jax.Array:
+    operands = {name: array.astype(jnp.int32) for name, array in zip(names, arrays, strict=True)}
+    shifts = 8 * lax.broadcasted_iota(jnp.int32, (1, 1, 1, QUAD, 1), 3)
+    codes = lax.expand_dims(operands["codes"], [3]) >> shifts & 0xFF
+    sums = jnp.einsum("msgqb,sgqbl->msgl", operands["x"], codes)
+    if "offsets" in operands:
+        offsets = jnp.sum(operands["offsets"], axis=(3, 4), dtype=jnp.int32)
+        sums += lax.expand_dims(offsets, [3]) * (16 if wide else 1)
+    if "sub" in operands:
+        sums *= lax.expand_dims(operands["sub"], [0])
+    return jnp.sum(sums, axis=2, dtype=jnp.int32)
+
+
+_byte_dot_p = _primitive(
+    "qjax_byte_dot",
+    _plain_byte_dot,
+    lambda codes, x, *_, **__: codes.update(shape=(*x.shape[:2], codes.shape[-1])),
+)
+
+
+def byte_dot(
+    codes: jax.Array,
+    x: jax.Array,
+    offsets: jax.Array | None,
+    sub: jax.Array | None,
+    *,
+    run_length: int,
+    wide: bool,
+) -> jax.Array:
+    """The exact int32 `sum over groups of sub * ((codes - zero) . x)`, as `[m, scales, rows]`.
+
+    Args:
+      codes: words of four unsigned bytes, `[scales, groups, quads, rows]`.
+      x: int8 `[m, scales, groups, quads, 4]`, none of them -128.
+      offsets: int16 `[m, scales, groups, runs, 2]`: `-zero` times the sum of x over each run of
+        quads, apart for their first and their last two places. None if zero is 0.
+      sub: int32 `[scales, groups, rows]`, or None for ones.
+      run_length: quads in a run; few enough that its two sums of products each fit an int16.
+      wide: codes use all eight bits and zero is 128. Offsets are then in units of 16, and it is
+        the products of each nibble that must fit.
+    """
+    given = {"codes": codes, "x": x, "offsets": offsets, "sub": sub}
+    operands = {name: array for name, array in given.items() if array is not None}
+    return _byte_dot_p.bind(
+        *operands.values(), names=(*operands,), run_length=run_length, wide=wide
+    )

@@ -1,0 +1,192 @@
+"""The steps of the kernel: how one block of x meets one block of some weight rows.
+
+A step has three parts, so that the kernel can share the first among all weight rows and the second
+among all rows of x.
+"""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from qjax.formats import decode
+from qjax.formats.field import QUAD
+from qjax.formats.format import Format
+from qjax.pallas import primitives
+from qjax.pallas.activations import INT8_MAX, int8_codes
+
+_ROUNDER = 1.5 * 2**23  # Adding it to a whole float32 leaves that number in the low 22 bits.
+
+
+class Step(Protocol):
+    def prepare(self, x: jax.Array) -> Any:
+        """What the step needs of float32 x, `[m, block_size]`."""
+
+    def decode(self, words: Mapping[str, jax.Array]) -> Any:
+        """What the step needs of each field's words, `[field.words, rows]`."""
+
+    def accumulate(self, total: jax.Array, x: Any, w: Any) -> jax.Array:
+        """Adds the product of the two to float32 `[m, rows]`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ByteLevels:
+    """A format's levels as `byte - zero`, for an unsigned byte of at most `largest`.
+
+    Attributes:
+      table: the byte of each code, unless that is the code itself.
+    """
+
+    zero: int
+    largest: int
+    table: tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, format: Format) -> "ByteLevels | None":
+        """None if the levels are not such small integers."""
+        levels = format.levels
+        if levels is None:
+            result = cls(format.zero, format.max_code)
+        elif isinstance(levels, Sequence) and len(levels) <= 16 and all(v % 1 == 0 for v in levels):
+            zero = 128 if max(map(abs, levels)) > 63 else max(0, -int(min(levels)))
+            table = tuple(int(level) + zero for level in levels)
+            result = cls(zero, max(table), table)
+        else:
+            return None
+        fits = min(result.table or [0]) >= 0 and result.largest <= 255 and result.zero >= 0
+        return result if fits and (result.zero == 128 or not result.wide) else None
+
+    @property
+    def reach(self) -> int:
+        """The largest magnitude of a level."""
+        return max(self.zero, self.largest - self.zero, 1)
+
+    @property
+    def wide(self) -> bool:
+        return self.largest > 127 or self.zero > 127
+
+    def bytes_of(self, codes: Any) -> jax.Array:
+        return primitives.lookup_bytes(self.table, codes) if self.table else codes
+
+
+@dataclasses.dataclass(frozen=True)
+class FloatStep:
+    """Decodes weights to float32, and multiplies and adds.
+
+    Attributes:
+      int8: x is rounded first. That is for formats that `ByteStep` cannot serve.
+    """
+
+    format: Format
+    int8: bool = False
+
+    def prepare(self, x: jax.Array) -> jax.Array:
+        return jnp.multiply(*int8_codes(x)) if self.int8 else x
+
+    def decode(self, words: Mapping[str, jax.Array]) -> jax.Array:
+        terms = decode.decode_blocks(self.format, words, primitives.lookup)
+        if (levels := ByteLevels.of(self.format)) is None:
+            weights = decode.weight_at(self.format, *decode.split_quads(terms), primitives.lookup)
+            return lax.collapse(weights, 0, -1)
+        # One multiply-add a weight. It differs from the exact order only in the signs of zeros.
+        terms, place = decode.split_quads(terms._replace(codes=levels.bytes_of(terms.codes)))
+        step, minimum = decode.step_of(terms), decode.minimum_of(terms)
+        step = jnp.float32(1) if step is None else step
+        weights = step * decode.code_at(terms, place).astype(jnp.float32)
+        if levels.zero:
+            weights -= step * levels.zero
+        return lax.collapse(weights if minimum is None else weights - minimum, 0, -1)
+
+    def accumulate(self, total: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
+        return total + lax.dot(x, w, precision=lax.Precision.HIGHEST)
+
+
+class _Activations(NamedTuple):
+    codes: jax.Array  # int8 [m, block_size]
+    scale: jax.Array  # [m, 1]
+    offsets: jax.Array | None  # int16 [m, runs, 2], as `byte_dot` defines them
+    sums: jax.Array | None  # [m, groups]: what x stands for, summed over each group
+
+
+class _Weights(NamedTuple):
+    codes: jax.Array  # [groups, quads, rows]
+    sub: jax.Array | None  # [groups, rows]
+    scale: jax.Array | None  # [groups or 1, rows]
+    minimum: jax.Array | None  # [groups, rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class ByteStep:
+    """Rounds x to int8, and multiplies integers. Floats come in once for each scale."""
+
+    format: Format
+    levels: ByteLevels
+
+    @property
+    def _groups(self) -> int:
+        return self.format.block_size // self.format.group_size
+
+    @property
+    def _run_length(self) -> int:
+        """The most quads, up to a group's, whose products still sum within int16."""
+        reach = 15 if self.levels.wide else self.levels.reach
+        most = (2**15 - 1) // (2 * reach * INT8_MAX)
+        return min(self.format.group_size // QUAD, 1 << most.bit_length() - 1)
+
+    def prepare(self, x: jax.Array) -> _Activations:
+        m = len(x)
+        whole, scale = int8_codes(x)
+        codes = lax.bitcast_convert_type(whole + _ROUNDER, jnp.int32) << 10 >> 10
+        offsets = sums = None
+        if self.levels.zero:
+            run = QUAD * self._run_length
+            runs = self.format.block_size // run
+            folded = codes.reshape(m, runs, -1, min(run, 8)).sum(2, dtype=jnp.int32)
+            halves = folded.reshape(m, runs, -1, 2, 2).sum((2, 4), dtype=jnp.int32)
+            zero = self.levels.zero // 16 if self.levels.wide else self.levels.zero
+            offsets = (halves * -zero).astype(jnp.int16)
+        if self.format.has_minimum:
+            sums = whole.reshape(m, self._groups, -1).sum(2) * scale
+        return _Activations(codes.astype(jnp.int8), scale, offsets, sums)
+
+    def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
+        terms = decode.decode_blocks(self.format, words, primitives.lookup)
+        codes = self.levels.bytes_of(terms.codes)
+        rows = codes.shape[-1]
+
+        def for_each_group(term: jax.Array | None) -> jax.Array | None:
+            return None if term is None else jnp.broadcast_to(term[:, 0], (self._groups, rows))
+
+        return _Weights(
+            jnp.broadcast_to(codes, (self._groups, self.format.group_size // QUAD, rows)),
+            for_each_group(terms.sub),
+            None if terms.scale is None else terms.scale[:, 0],
+            for_each_group(decode.minimum_of(terms)),
+        )
+
+    def accumulate(self, total: jax.Array, x: _Activations, w: _Weights) -> jax.Array:
+        m, rows = total.shape
+        scales = 1 if w.scale is None else len(w.scale)
+        groups = (scales, self._groups // scales)
+        dots = primitives.byte_dot(
+            w.codes.reshape(*groups, -1, rows),
+            x.codes.reshape(m, *groups, -1, QUAD),
+            None if x.offsets is None else x.offsets.reshape(m, *groups, -1, 2),
+            None if w.sub is None else w.sub.reshape(*groups, rows),
+            run_length=self._run_length,
+            wide=self.levels.wide,
+        ).astype(jnp.float32)
+        if w.scale is not None:
+            dots *= w.scale[jnp.newaxis]
+        total += dots.sum(1) * x.scale
+        if x.sums is not None and w.minimum is not None:
+            total -= (x.sums[:, :, jnp.newaxis] * w.minimum[jnp.newaxis]).sum(1)
+        return total
+
+
+def step_for(format: Format, *, int8: bool) -> FloatStep | ByteStep:
+    levels = ByteLevels.of(format)
+    return ByteStep(format, levels) if int8 and levels else FloatStep(format, int8)

@@ -1,0 +1,82 @@
+"""The backward product `x @ w`, in Pallas: the same decode, with the sum over the weight's rows.
+
+A lane still owns a weight row while a panel is decoded. In the product, lanes own rows of x, and
+the panel's weights are broadcast to them.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from qjax.pallas import primitives
+from qjax.pallas.matmul import Launch, Ref, Tiling, each, load_block, scratch
+from qjax.pallas.problem import Problem
+from qjax.pallas.steps import FloatStep
+
+
+def to_lanes(x: jax.Array, tiling: Tiling) -> jax.Array:
+    """`[groups, padded_m, n]` as `[groups, tiles, n, tile_m]`."""
+    return x.reshape(len(x), -1, tiling.tile_m, x.shape[-1]).swapaxes(-1, -2)
+
+
+def from_lanes(y: jax.Array) -> jax.Array:
+    return lax.collapse(y.swapaxes(-1, -2), 1, 3)
+
+
+def product(
+    problem: Problem,
+    tiling: Tiling,
+    launch: Launch,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    """`Problem`'s transposed product, from and to the arrangement of `to_lanes`."""
+    format, t = problem.format, tiling
+    step, size = FloatStep(format), format.block_size
+    columns = t.depth * size
+
+    def kernel(word_refs: Mapping[str, Ref], x_ref: Ref, ids_ref: Ref, y_ref: Ref) -> None:
+        matrix = ids_ref[pl.program_id(0)]
+        first_block = pl.program_id(2) * t.depth
+
+        def add_panel(panel: Ref, number: jax.Array) -> None:
+            first_row = number * t.block_n
+            refs = {name: ref.at[lax.max(matrix, jnp.int32(0))] for name, ref in word_refs.items()}
+
+            def fill(subgroup: jax.Array, block: jax.Array) -> None:
+                row = first_row + subgroup * t.lanes
+                weights = step.decode(load_block(format, refs, row, t.lanes, first_block + block))
+                panel[subgroup, pl.ds(block * size, size)] = primitives.unrolled(weights)
+
+            def multiply(tile: jax.Array) -> None:
+                rows = x_ref[tile, pl.ds(first_row, t.block_n)].reshape(-1, t.lanes, t.tile_m)
+                summed = ((0, 2), (0, 1)), ((), ())
+                part = lax.dot_general(panel[...], rows, summed, precision=lax.Precision.HIGHEST)
+                jax.ref.addupdate(y_ref, tile, part)
+
+            each(t.subgroups, lambda subgroup: each(t.depth, lambda block: fill(subgroup, block)))
+            each(t.tiles_m, multiply)
+
+        @pl.when(matrix >= 0)
+        def _() -> None:
+            y_ref[...] = jnp.zeros(y_ref.shape, jnp.float32)
+            pl.run_scoped(
+                lambda panel: each(problem.n // t.block_n, lambda n: add_panel(panel, n)),
+                scratch((t.subgroups, columns, t.lanes)),
+            )
+
+    return launch(
+        kernel,
+        jax.ShapeDtypeStruct((*x.shape[:2], problem.k, t.tile_m), jnp.float32),
+        grid=(problem.groups, t.programs_m, problem.blocks // t.depth),
+        in_specs=[
+            dict.fromkeys(words, pl.BlockSpec()),
+            pl.BlockSpec((None, t.tiles_m, problem.n, t.tile_m), lambda g, i, j: (g, i, 0, 0)),
+            pl.BlockSpec(),
+        ],
+        out_specs=pl.BlockSpec((None, t.tiles_m, columns, t.tile_m), lambda g, i, j: (g, i, j, 0)),
+    )(words, x, ids)
