@@ -52,21 +52,26 @@ class Call:
             return jnp.einsum(axes, x, w, precision=self.precision, preferred_element_type=wide)
 
 
-def resolve(
-    x: Any,
-    w: Any,
+def static_options(
     activations: str | None,
     precision: lax.PrecisionLike,
     preferred_element_type: DTypeLike | None,
     backend: str | None,
     config: Config | None,
-) -> Call:
-    """Checks what any product asks of its operands and options. To be called under `jax.jit`."""
-    _check_operands(x, w)
+) -> tuple[Any, ...]:
+    """A call's options as one static argument of `jax.jit`, for `resolve` to read within."""
     check_activations(activations)
     select.check_name(backend)
-    if not isinstance(config, Config | None):
+    if config is not None and not isinstance(config, Config):
         raise TypeError(f"config takes a qjax.Config, not {config!r}.")
+    precision = tuple(precision) if isinstance(precision, list) else precision
+    return activations, precision, preferred_element_type, backend, config
+
+
+def resolve(x: Any, w: Any, options: tuple[Any, ...]) -> Call:
+    """Checks what any product asks of its operands, and fills in the defaults."""
+    activations, precision, preferred_element_type, backend, config = options
+    _check_operands(x, w)
     dtype = x.dtype if preferred_element_type is None else np.dtype(preferred_element_type)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"preferred_element_type must be a floating type, not {dtype}.")

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._call import Call, resolve
+from qjax._call import Call, resolve, static_options
 from qjax._mesh import Placement, placement_of
 from qjax._take import as_indices, positions
 from qjax.formats.qarray import QArray, matrix_ids, single_view
@@ -42,7 +42,7 @@ def gather_qmatmul(
     Returns:
       `[T, U, N]`, differentiable in x.
     """
-    options = (activations, precision, preferred_element_type, backend, config)
+    options = static_options(activations, precision, preferred_element_type, backend, config)
     return _gather_qmatmul(x, experts, as_indices(ids), options)
 
 
@@ -50,7 +50,7 @@ def gather_qmatmul(
 def _gather_qmatmul(
     x: jax.Array, experts: QArray | jax.Array, ids: jax.Array, options: tuple[Any, ...]
 ) -> jax.Array:
-    call = resolve(x, experts, *options)
+    call = resolve(x, experts, options)
     if experts.ndim != 3 or ids.ndim != 2 or x.shape[:-1] not in (ids.shape, ids.shape[:1]):
         raise ValueError(
             "gather_qmatmul takes x [T, K] or [T, U, K], experts [E, N, K] and ids [T, U], not "

@@ -77,7 +77,10 @@ def _getitem(w: QArray, key: Any) -> QArray | jax.Array:
     """One integer gives a view of a stack, other indices a copy; of a matrix, decoded rows."""
     first, *rest = (key or (slice(None),)) if isinstance(key, tuple) else (key,)
     if first is None or first is ...:
-        raise IndexError(f"A QArray is indexed by integers and slices, not by {first}.")
+        raise IndexError(
+            f"A QArray is indexed by integers and slices, not by {first}. For its values use "
+            "qjax.dequantize, and for Flax layers qjax.nnx.quantize_linears."
+        )
     size = len(w)
     if isinstance(first, int | np.integer) and not -size <= first < size:
         raise IndexError(f"Index {first} is out of range for {w!r}.")

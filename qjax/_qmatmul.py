@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._call import Call, resolve
+from qjax._call import Call, resolve, static_options
 from qjax._mesh import Placement, placement_of
 from qjax.formats.qarray import QArray, matrix_ids, single_view
 from qjax.pallas.problem import Config
@@ -44,7 +44,8 @@ def qmatmul(
     Returns:
       `[..., N]`, differentiable in x and bias.
     """
-    return _qmatmul(x, w, bias, (activations, precision, preferred_element_type, backend, config))
+    options = static_options(activations, precision, preferred_element_type, backend, config)
+    return _qmatmul(x, w, bias, options)
 
 
 # The checks are inside jit too, so a repeated call costs one look-up, traced or eager.
@@ -52,7 +53,7 @@ def qmatmul(
 def _qmatmul(
     x: jax.Array, w: QArray | jax.Array, bias: jax.Array | None, options: tuple[Any, ...]
 ) -> jax.Array:
-    call = resolve(x, w, *options)
+    call = resolve(x, w, options)
     _check_batch(x.shape, w.shape)
     x = call.prepare(x)
     if not isinstance(w, QArray):
