@@ -83,7 +83,7 @@ def pack(
 def unpack(
     packed: Any, *, shape: Sequence[int], layout: str, nr: int, kr: int, sr: int
 ) -> tuple[QArray, jax.Array]:
-    """The int4 matrix of `shape`, `(N, K)`, and the bias, from any buffer that `pack` could give."""
+    """The int4 matrix of `shape`, `(N, K)`, and the bias: the inverse of `pack`."""
     packing = _packing(layout, nr, kr, sr)
     shape = tuple(map(operator.index, shape))
     if len(shape) != 2 or shape[0] < 0 or shape[1] < 1:
@@ -92,7 +92,7 @@ def unpack(
     data, group = as_bytes(packed).ravel(), packing.group(k)
     if data.size != (size := -(-n // nr) * group.itemsize):
         raise ValueError(
-            f"Weights of shape {shape} pack to {size} bytes with nr={nr}, but {data.size} were given."
+            f"Weights of shape {shape} pack to {size} bytes with nr={nr}, not {data.size}."
         )
 
     groups = data.view(group)

@@ -1,0 +1,117 @@
+"""SmolLM2-135M through examples/llama.py, beside libllama on the same files and threads.
+
+    python -m benchmarks.model
+
+It needs llama-cpp-python built for this CPU, and llama-quantize on PATH to make the files. Both
+sides use every core that the process may, so choose those with taskset. libllama counts at the
+better of its two attention kernels. Both pick each token greedily from Python.
+"""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pydoc_data.topics import topics
+
+import llama_cpp
+import numpy as np
+from absl import app, flags
+
+import qjax
+from examples import llama
+from examples.vocabulary import Vocabulary
+from qjax._timing import take_turns
+from tests import real_model
+
+_KINDS = flags.DEFINE_list("kinds", ["Q4_0", "Q4_K_M"], "As llama-quantize names them.")
+_ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns that each side gets.", lower_bound=1)
+_START = flags.DEFINE_boolean("start", True, "Time the first token of a new process too.")
+
+_THREADS = len(os.sched_getaffinity(0))
+# Each task's tokens of prompt, and tokens generated.
+_TASKS = {"prompt of 256": (256, 1), "generate 128": (1, 128), "256, then generate 128": (256, 128)}
+
+
+def run_qjax(model, prompt, count):
+    with qjax.options(activations="int8"):
+        return list(llama.generate(model, prompt, count))
+
+
+def run_libllama(peer, prompt, count):
+    peer.reset()
+    tokens = []
+    for _ in range(count):
+        peer.eval(tokens[-1:] or prompt)
+        logits = llama_cpp.llama_get_logits_ith(peer.ctx, -1)
+        tokens.append(int(np.ctypeslib.as_array(logits, (peer.n_vocab(),)).argmax()))
+    return tokens
+
+
+def race(kind):
+    path = real_model.gguf_path(kind)
+    file = qjax.load_gguf(path)
+    text = Vocabulary(file.metadata).encode(topics["objects"])
+    runners = {"qjax": functools.partial(run_qjax, llama.load(file))}
+    for flash in False, True:
+        threads = {"n_threads": _THREADS, "n_threads_batch": _THREADS}
+        peer = llama_cpp.Llama(str(path), n_ctx=512, flash_attn=flash, verbose=False, **threads)
+        runners[f"flash={flash}"] = functools.partial(run_libllama, peer)
+
+    # A passage and most of its repetition leave no doubt about what follows.
+    passage = text[:128]
+    for name, run in runners.items():
+        if run((passage * 3)[8:264], 4) != passage[8:12]:
+            raise AssertionError(f"{name} does not continue a repeated passage with {kind}.")
+
+    for task, (length, count) in _TASKS.items():
+        calls = {
+            name: functools.partial(run, text[:length], count) for name, run in runners.items()
+        }
+        timings = take_turns(calls, rounds=_ROUNDS.value)
+        ours = timings.pop("qjax").seconds
+        theirs = min(timing.seconds for timing in timings.values())
+        tokens = length + count - 1
+        print(
+            f"| {kind} | {task} | {tokens / ours:.0f} | {tokens / theirs:.0f} "
+            f"| {theirs / ours:.2f}x |",
+            flush=True,
+        )
+
+
+def seconds_to_first_token(kind, cache):
+    command = [
+        sys.executable,
+        llama.__file__,
+        f"--model={real_model.gguf_path(kind)}",
+        "--tokens=1",
+    ]
+    caches = {"JAX_COMPILATION_CACHE_DIR": f"{cache}/jax", "QJAX_CACHE_DIR": f"{cache}/qjax"}
+    settings = {**os.environ, **caches, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=settings) as process:
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.communicate()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return seconds
+
+
+def main(_):
+    print(f"| file | task, on {_THREADS} threads | qjax tokens/s | libllama tokens/s | ratio |")
+    print("| --- | --- | ---: | ---: | ---: |")
+    for kind in _KINDS.value:
+        race(kind)
+    if _START.value:
+        print("\n| file | first token, cold | with JAX's compilation cache warm |")
+        print("| --- | ---: | ---: |")
+        for kind in _KINDS.value:
+            with tempfile.TemporaryDirectory() as cache:
+                cold, warm = (seconds_to_first_token(kind, cache) for _ in range(2))
+            print(f"| {kind} | {cold:.1f} s | {warm:.1f} s |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,240 @@
+"""examples/llama.py, against a float64 model in NumPy and against llama.cpp."""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+from pydoc_data.topics import topics
+
+import gguf
+import numpy as np
+import pytest
+
+import qjax
+from examples import llama
+from examples.vocabulary import Vocabulary
+from qjax._cli import main
+from tests import real_model
+from tests.gguf_files import Type, build, normal, rounded, tensor
+
+KINDS = ["Q4_0", "Q4_K_M", "Q8_0"]
+WIDTH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN, TOKENS = 64, 4, 2, 16, 96, 48
+METADATA = {
+    "general.architecture": "llama",
+    "llama.block_count": 2,
+    "llama.attention.head_count": HEADS,
+    "llama.attention.head_count_kv": KV_HEADS,
+    "llama.attention.layer_norm_rms_epsilon": 1e-5,
+    "llama.rope.freq_base": 500.0,
+}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """A small random model of mixed formats: its file, and its weights in float64."""
+    kv = KV_HEADS * HEAD_SIZE
+    layer = {
+        **dict.fromkeys(["attn_norm", "ffn_norm"], ((WIDTH,), Type.F32)),
+        **dict.fromkeys(["attn_q", "attn_output"], ((WIDTH, WIDTH), Type.Q4_0)),
+        **dict.fromkeys(["ffn_gate", "ffn_up"], ((HIDDEN, WIDTH), Type.F16)),
+        "attn_k": ((kv, WIDTH), Type.Q4_0),
+        "attn_v": ((kv, WIDTH), Type.F32),
+        "ffn_down": ((WIDTH, HIDDEN), Type.F32),
+    }
+    plan = {
+        **{f"blk.{index}.{name}": spec for index in range(2) for name, spec in layer.items()},
+        "token_embd": ((TOKENS, WIDTH), Type.Q8_0),
+        "output": ((TOKENS, WIDTH), Type.F32),
+        "output_norm": ((WIDTH,), Type.F32),
+        "rope_freqs": ((HEAD_SIZE // 2,), Type.F32),
+    }
+    tensors, dense = [], {}
+    for seed, (name, (shape, type)) in enumerate(plan.items()):
+        values = normal(*shape, seed=seed) / 6 + (len(shape) == 1)
+        tensors.append(tensor(f"{name}.weight", values, type))
+        dense[name] = rounded(values, type).astype(np.float64)
+    path = tmp_path_factory.mktemp("llama") / "tiny.gguf"
+    path.write_bytes(build(tensors))
+    file = qjax.load_gguf(path)
+    file.metadata.update(METADATA)
+    return file, dense
+
+
+def reference_logits(w, tokens):
+    def norm(x, gain):
+        return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-5) * gain
+
+    def heads(x, name):
+        return (x @ w[name].T).reshape(len(x), -1, HEAD_SIZE).swapaxes(0, 1).copy()
+
+    frequencies = 500.0 ** (-np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE) / w["rope_freqs"]
+    turns = np.exp(1j * np.outer(np.arange(len(tokens)), frequencies))
+    x = w["token_embd"][tokens]
+    for block in "blk.0", "blk.1":
+        h = norm(x, w[f"{block}.attn_norm"])
+        q, k, v = (heads(h, f"{block}.attn_{name}") for name in "qkv")
+        q, k = ((part.view(complex) * turns).view(float) for part in (q, k))
+        k, v = (part.repeat(HEADS // KV_HEADS, 0) for part in (k, v))
+        weights = np.tril(np.exp(q @ k.swapaxes(1, 2) / np.sqrt(HEAD_SIZE)))
+        mixed = np.hstack(weights / weights.sum(-1, keepdims=True) @ v)
+        x = x + mixed @ w[f"{block}.attn_output"].T
+        h = norm(x, w[f"{block}.ffn_norm"])
+        gate, up = h @ w[f"{block}.ffn_gate"].T, h @ w[f"{block}.ffn_up"].T
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ w[f"{block}.ffn_down"].T
+    return norm(x, w["output_norm"]) @ w["output"].T
+
+
+@pytest.mark.parametrize("length", [1, 16, 37])
+def test_generation_follows_the_reference(tiny, length, monkeypatch):
+    monkeypatch.setattr(llama, "CHUNK", 16)
+    file, dense = tiny
+    prompt = np.random.default_rng(length).integers(0, TOKENS, length).tolist()
+    tokens = list(llama.generate(llama.load(file), prompt, 20))
+    assert len(set(tokens)) > 3
+    assert tokens == reference_logits(dense, prompt + tokens)[length - 1 : -1].argmax(-1).tolist()
+
+
+def test_perplexity_follows_the_reference(tiny):
+    file, dense = tiny
+    tokens = np.random.default_rng(0).integers(0, TOKENS, 40)
+    likelihoods = []
+    for piece in tokens[:32].reshape(2, 16):
+        odds = np.exp(reference_logits(dense, [1, *piece[1:]]))
+        likelihoods += [odds[at - 1, piece[at]] / odds[at - 1].sum() for at in range(9, 16)]
+    expected = np.prod(likelihoods) ** (-1 / len(likelihoods))
+    assert llama.perplexity(llama.load(file), tokens, 16, [1]) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"general.architecture": "gemma"}, "gemma"),
+        ({"llama.rope.scaling.type": "yarn"}, "rotary"),
+        ({"llama.block_count": 1}, r"no use for the tensor 'blk\.1"),
+    ],
+)
+def test_other_models_are_refused(tiny, change, message, monkeypatch):
+    monkeypatch.setattr(tiny[0], "metadata", METADATA | change)
+    with pytest.raises(ValueError, match=message):
+        llama.load(tiny[0])
+
+
+def run(program, *arguments):
+    command = [real_model.program(program), *map(str, arguments)]
+    return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(topics["objects"].strip(), "utf-8")
+    return path
+
+
+def perplexity_in_llama_cpp(model, text):
+    result = run("llama-perplexity", "-m", model, "-f", text, "-c", 256, "-b", 256, "--chunks", 2)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+
+
+def as_sentencepiece(metadata):
+    """A byte-level vocabulary's words in ASCII, as a SentencePiece vocabulary."""
+    words = [token.replace("Ġ", "▁") for token in metadata["tokenizer.ggml.tokens"][17:]]
+    words = [word for word in words if word.lstrip("▁").isascii()]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    return {key: value for key, value in metadata.items() if not key.startswith("tokenizer")} | {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": pieces,
+        "tokenizer.ggml.scores": [-float(rank) for rank in range(len(pieces))],
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(words),
+        "tokenizer.ggml.bos_token_id": 1,
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["smollm", "llama-bpe", "gpt-2", "sentencepiece"])
+def test_tokens_match_llama_cpp(kind, tmp_path):
+    metadata = qjax.load_gguf(real_model.gguf_path()).metadata | {"tokenizer.ggml.pre": kind}
+    if kind == "sentencepiece":
+        metadata = as_sentencepiece(metadata)
+    qjax.save_gguf(path := tmp_path / "vocabulary.gguf", {}, metadata)
+    text = topics["objects"] + "<|im_end|></s>I'LL pay  12345€, naïve 日本語 🙂\r\n\n\t x  "
+    (tmp_path / "text").write_bytes(text.encode())
+    result = run("llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape")
+
+    vocabulary = Vocabulary(metadata)
+    assert vocabulary.encode(text) == json.loads(result.stdout)
+    tokens = vocabulary.encode("naïve 日本語 🙂\n")[len(vocabulary.start) :]
+    assert b"".join(map(vocabulary.decode, tokens)).decode().lstrip() == "naïve 日本語 🙂\n"
+
+
+@functools.lru_cache(maxsize=1)
+def real(kind):
+    file = qjax.load_gguf(real_model.gguf_path(kind))
+    return llama.load(file), Vocabulary(file.metadata)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_perplexity_matches_llama_cpp(kind, text):
+    expected = perplexity_in_llama_cpp(real_model.gguf_path(kind), text)
+    model, vocabulary = real(kind)
+    tokens = vocabulary.encode(text.read_text("utf-8"))[:512]
+    with qjax.options(activations="int8"):
+        actual = llama.perplexity(model, tokens, 256, vocabulary.start)
+    print(f"{kind}: {actual:.4f}, and {expected} in llama.cpp")
+    assert actual == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prompt_at_once_and_token_by_token(kind, text):
+    model, vocabulary = real(kind)
+    tokens = np.int32(vocabulary.encode(text.read_text("utf-8"))[:512])
+    cache, singly = llama.new_cache(model, 512), []
+    for position in range(512):
+        logits, cache = llama.forward(model, cache, tokens[[position]], position, np.int32([0]))
+        singly.append(logits[0])
+
+    def assert_same(fed, wanted):
+        at_once, _ = llama.forward(model, llama.new_cache(model, 512), fed, 0, np.int32(wanted))
+        expected = np.float64([singly[position] for position in wanted])
+        nmse = np.square(np.float64(at_once) - expected).sum(1) / np.square(expected).sum(1)
+        print(f"{kind}, {len(fed)} tokens: NMSE {nmse.max():.1e}")
+        assert nmse.max() <= 1e-6
+
+    assert_same(tokens, range(7, 512, 8))
+    for length in range(1, 13):  # Padded, as `generate` feeds them.
+        assert_same(np.pad(tokens[:length], (0, 16 - length)), [length - 1])
+
+
+@pytest.mark.slow
+def test_the_cache_is_updated_in_place():
+    model, _ = real("Q8_0")
+    arguments = model, llama.new_cache(model, 512), np.int32([0]), 0, np.int32([0])
+    compiled = llama.forward.lower(*arguments).compile()
+    assert compiled.memory_analysis().alias_size_in_bytes == sum(c.nbytes for c in arguments[1])
+    assert not re.search(r"f32\[\d,512,64\]\S* copy\(", compiled.as_text())
+
+
+@pytest.mark.slow
+def test_the_program_answers_a_question():
+    options = [f"--model={real_model.gguf_path('Q4_K_M')}", "--tokens=30"]
+    question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    command = [sys.executable, llama.__file__, *options, f"--prompt={question}"]
+    answer = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "Paris" in answer and "<|im_end|>" not in answer
+
+
+@pytest.mark.slow
+def test_llama_cpp_runs_a_file_from_qjax_quantize(tmp_path, text):
+    source, ours, theirs = real_model.gguf_path(), tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    run("llama-quantize", "--pure", source, theirs, "Q4_K_S")
+    assert main(["quantize", str(source), str(ours), "--format=q4_k"]) == 0
+    our_types, their_types = (
+        {t.name: t.tensor_type for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs)
+    )
+    assert our_types == their_types and Type.Q4_K in our_types.values()
+    actual, expected = (perplexity_in_llama_cpp(path, text) for path in (ours, theirs))
+    print(f"{actual}, and {expected} from llama-quantize")
+    assert actual <= 1.01 * expected
