@@ -3,6 +3,7 @@
 from qjax import (
     _operators,  # noqa: F401 (gives QArray its operators)
     formats,
+    kernels,
     testing,
 )
 from qjax._experts import gather_qmatmul
@@ -10,6 +11,7 @@ from qjax._explain import explain
 from qjax._gguf.load import load_gguf
 from qjax._gguf.save import save_gguf
 from qjax._options import options
+from qjax._pallas_call import pallas_call
 from qjax._qmatmul import qmatmul
 from qjax._quantize import fake_quantize, quantize
 from qjax._shard import shard
@@ -37,8 +39,10 @@ __all__ = [
     "from_bytes",
     "gather_qmatmul",
     "is_qarray",
+    "kernels",
     "load_gguf",
     "options",
+    "pallas_call",
     "qmatmul",
     "quantize",
     "quantize_tree",

@@ -70,14 +70,10 @@ def evaluate(
     c: Context, jaxpr: Any, arguments: Sequence[Value], overwritten: frozenset[str] = frozenset()
 ) -> list[Any]:
     """Emits a jaxpr. `overwritten` are the buffers that are written while its results live."""
-    values: dict[Any, Any] = {}
-    if hasattr(jaxpr, "consts"):
-        constants, jaxpr = jaxpr.consts, jaxpr.jaxpr
-        values = {
-            v: constant(c, x, v.aval) for v, x in zip(jaxpr.constvars, constants, strict=False)
-        }
-    inputs = [v for v in (*jaxpr.constvars, *jaxpr.invars) if v not in values]
-    values.update(zip(inputs, arguments, strict=True))
+    # Constants come with a closed jaxpr, unless they are passed as its first arguments.
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    closed = [constant(c, jaxpr.consts[i], inputs[i].aval) for i in range(len(inputs) - len(arguments))]
+    values: dict[Any, Any] = dict(zip(inputs, [*closed, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
         return constant(c, atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
