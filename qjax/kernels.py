@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 
 from qjax.formats.layout import TILE
 from qjax.formats.qarray import QArray
-from qjax.pallas import matmul, primitives
+from qjax.pallas import matmul
 from qjax.pallas.steps import FloatStep
 
 __all__ = ["block_spec", "decode"]
@@ -41,4 +41,4 @@ def decode(w_ref: QArray, block: int | jax.Array) -> jax.Array:
     format, refs = w_ref.format, w_ref._words
     rows = TILE * refs[format.fields[0].name].shape[0]
     words = matmul.load_block(format, refs, 0, rows, block)
-    return primitives.unrolled(FloatStep(format).decode(words))
+    return FloatStep(format).decode(words)

@@ -84,12 +84,12 @@ def _prepared(problem: Problem, tiling: Tiling, step: Step, launch: Launch, x: j
     )
 
     def kernel(x_ref: Ref, *part_refs: Ref) -> None:
-        def prepare(block: jax.Array) -> None:
-            values = jax.tree.leaves(step.prepare(x_ref[:, pl.ds(block * size, size)]))
-            for ref, value in zip(part_refs, values, strict=True):
-                ref[block] = value
+        def prepare(row: jax.Array, block: jax.Array) -> None:
+            values = step.prepare(x_ref[pl.ds(row, 1), pl.ds(block * size, size)])
+            for ref, value in zip(part_refs, jax.tree.leaves(values), strict=True):
+                ref[block, pl.ds(row, 1)] = value
 
-        each(problem.blocks, prepare)
+        each(tiling.tile_m, lambda row: each(problem.blocks, lambda block: prepare(row, block)))
 
     def spec(shape: tuple[int, ...]) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, *shape), lambda g, i: (g, i, *(0 for _ in shape)))

@@ -14,7 +14,7 @@ from jax import lax
 
 from qjax.formats import decode
 from qjax.formats.field import QUAD
-from qjax.formats.format import Format
+from qjax.formats.format import Format, Terms
 from qjax.pallas import primitives
 from qjax.pallas.activations import INT8_MAX, int8_codes
 
@@ -87,10 +87,12 @@ class FloatStep:
         return jnp.multiply(*int8_codes(x)) if self.int8 else x
 
     def decode(self, words: Mapping[str, jax.Array]) -> jax.Array:
-        terms = decode.decode_blocks(self.format, words, primitives.lookup)
+        weights = self._weights(decode.decode_blocks(self.format, words, primitives.lookup))
+        return primitives.unrolled(lax.collapse(weights, 0, -1))
+
+    def _weights(self, terms: Terms) -> jax.Array:
         if (levels := ByteLevels.of(self.format)) is None:
-            weights = decode.weight_at(self.format, *decode.split_quads(terms), primitives.lookup)
-            return lax.collapse(weights, 0, -1)
+            return decode.weight_at(self.format, *decode.split_quads(terms), primitives.lookup)
         # One multiply-add a weight. It differs from the exact order only in the signs of zeros.
         terms, place = decode.split_quads(terms._replace(codes=levels.bytes_of(terms.codes)))
         step, minimum = decode.step_of(terms), decode.minimum_of(terms)
@@ -98,7 +100,7 @@ class FloatStep:
         weights = step * decode.code_at(terms, place).astype(jnp.float32)
         if levels.zero:
             weights -= step * levels.zero
-        return lax.collapse(weights if minimum is None else weights - minimum, 0, -1)
+        return weights if minimum is None else weights - minimum
 
     def accumulate(self, total: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
         return total + lax.dot(x, w, precision=lax.Precision.HIGHEST)
@@ -160,8 +162,9 @@ class ByteStep:
         def for_each_group(term: jax.Array | None) -> jax.Array | None:
             return None if term is None else jnp.broadcast_to(term[:, 0], (self._groups, rows))
 
+        codes = jnp.broadcast_to(codes, (self._groups, self.format.group_size // QUAD, rows))
         return _Weights(
-            jnp.broadcast_to(codes, (self._groups, self.format.group_size // QUAD, rows)),
+            primitives.unrolled(codes),
             for_each_group(terms.sub),
             None if terms.scale is None else terms.scale[:, 0],
             for_each_group(decode.minimum_of(terms)),

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from qjax.pallas import primitives
 from qjax.pallas.matmul import Launch, Ref, Tiling, each, load_block, scratch
 from qjax.pallas.problem import Problem
 from qjax.pallas.steps import FloatStep
@@ -50,7 +49,7 @@ def product(
             def fill(subgroup: jax.Array, block: jax.Array) -> None:
                 row = first_row + subgroup * t.lanes
                 weights = step.decode(load_block(format, refs, row, t.lanes, first_block + block))
-                panel[subgroup, pl.ds(block * size, size)] = primitives.unrolled(weights)
+                panel[subgroup, pl.ds(block * size, size)] = weights
 
             def multiply(tile: jax.Array) -> None:
                 rows = x_ref[tile, pl.ds(first_row, t.block_n)].reshape(-1, t.lanes, t.tile_m)

@@ -23,6 +23,7 @@ Position = tuple[Index, ...]
 Shape = tuple[int, ...]
 
 _LOOP_BODY = 4  # Vectors in one trip of a loop over a large value.
+_LONGEST_CODE = 1024  # Vectors that are unrolled on request.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +56,9 @@ class Context:
         text = f'call {vector.type} asm sideeffect "", "{constraint}"({vector})'
         return vector._replace(name=self.b.ordered(text))
 
+    def unrolls(self, value: "Array") -> bool:
+        return self.vectors_in(value.shape) <= (_LONGEST_CODE if value.unrolled else self.unroll)
+
     def vectors_in(self, shape: Shape) -> int:
         return math.prod(shape[:-1]) * -(-math.prod(shape[-1:]) // self.target.lanes)
 
@@ -79,6 +83,7 @@ class Array:
       emit: see `at`.
       in_memory: a vector costs only a load.
       index: the value of an integer scalar, where its form or bounds are known.
+      unrolled: however large it is, it is best computed by straight-line code.
     """
 
     c: Context
@@ -87,6 +92,7 @@ class Array:
     emit: Callable[[Position, int, int], Vector]
     in_memory: bool = False
     index: Index | None = None
+    unrolled: bool = False
 
     def at(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
         """The `width` elements along `axis` from `position` on."""
@@ -210,5 +216,6 @@ class Buffer:
         return Array(self.c, self.shape, self.dtype, self.load, in_memory=True)
 
     def assign(self, value: Array) -> None:
-        for position, width in self.c.sweep(self.shape):
+        c = dataclasses.replace(self.c, unroll=_LONGEST_CODE) if value.unrolled else self.c
+        for position, width in c.sweep(self.shape):
             self.store(position, value.at(position, width))

@@ -71,10 +71,7 @@ def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
 
 @rule("qjax_unrolled")
 def _unrolled(site: Site, x: Array) -> Array:
-    straight = dataclasses.replace(site.c, unroll=site.c.vectors_in(x.shape))
-    result = Buffer.allocate(straight, x.shape, x.dtype)
-    result.assign(x)
-    return dataclasses.replace(result, c=site.c).read()
+    return dataclasses.replace(x, unrolled=True)
 
 
 class _ByteDot:

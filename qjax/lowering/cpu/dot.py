@@ -62,7 +62,7 @@ def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any
 
     # An operand that takes work is computed in place if each element is needed only once.
     one_tile = math.prod(site.shape) == min(rows, tile_rows) * min(columns, tile_columns)
-    in_place = one_tile and c.vectors_in(rhs.shape) <= c.unroll
+    in_place = one_tile and c.unrolls(rhs)
     operands = [x if x.in_memory or in_place else x.stored() for x in (lhs, rhs)]
     unroll = _UNROLL if all(x.in_memory for x in operands) else max(1, math.prod(summed))
 

@@ -16,7 +16,7 @@ from qjax.lowering.cpu.targets import Target
 from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Problem
 
-_UNROLL = 1024  # Enough for a whole block of a subgroup, whose shifts are then constants.
+_UNROLL = 128  # Enough for all that a step does to a tile of sums.
 _PREFETCH_WEIGHTS = 128  # How far ahead along each row of a tile.
 _GRAIN = 1 << 15  # Multiply-adds that take about as long as handing them to another thread.
 
@@ -76,7 +76,7 @@ def compile_product(
             program.Stage(
                 call,
                 [slots[variable] for variable in (*equation.invars, *equation.outvars)],
-                grid.Hints(_UNROLL, prefetch if multiplies else {}),
+                grid.Hints(32 if problem.transposed else _UNROLL, prefetch if multiplies else {}),
                 grain=math.ceil(_GRAIN / step_work),
             )
         )
