@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -17,6 +16,7 @@ from qjax.formats.decode import decode_rows
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE, pack_values, tiles_for
 from qjax.formats.qarray import QArray, Structure, matrix_ids, stored_matrices
+from qjax.formats.quantizers.groups import extreme
 
 _CHUNK_WEIGHTS = 1 << 17  # Quantized at once, so that a search's temporaries stay in cache.
 _SAFE_MAGNITUDE = float(np.finfo(np.float16).max)  # Smaller weights overflow no format's scale.
@@ -147,83 +147,87 @@ def _quantize(
 ) -> tuple[QArray, jax.Array]:
     """The QArray, made a few tiles at a time, and the largest magnitude among the weights."""
     *leading, n, k = weights.shape
-    if isinstance(weights, QArray):
-        segment_rows = weights._structure.segment_rows
-        tiles, read = _stored_tiles(weights)
-    else:
-        segment_rows = n
-        tiles, read = _dense_tiles(weights)
+    stored = isinstance(weights, QArray)
+    structure = Structure(
+        format, weights._structure.segment_rows if stored else n, -k % format.block_size
+    )
+    tiles = n and n // structure.segment_rows * tiles_for(structure.segment_rows)
     total = math.prod(leading) * tiles
+    # Chunks are of one size, so that the search is compiled once. The last overlaps the one before.
+    chunks = -(-total // max(1, _CHUNK_WEIGHTS // (TILE * k)))
+    size = chunks and -(-total // chunks)
 
-    def quantize_tiles(ids: jax.Array) -> tuple[dict[str, jax.Array], jax.Array]:
-        matrix, tile = jnp.divmod(ids, max(tiles, 1))
-        rows = read(matrix, tile) if total else jnp.zeros((TILE, k), jnp.float32)
+    def quantize_chunk(chunk: jax.Array, state: Any) -> Any:
+        words, largest = state
+        first = jnp.minimum(chunk * size, total - size)
+        matrix, tile = jnp.divmod(first + jnp.arange(size, dtype=jnp.int32), tiles)
+        rows = (_stored_rows if stored else _dense_rows)(weights, matrix, tile)
         emphasis = importance
         if emphasis is not None and emphasis.ndim > 1:
-            emphasis = (
-                _take(emphasis.reshape(-1, k), matrix).repeat(TILE, axis=0) if total else None
-            )
-        return _quantize_rows(format, rows, emphasis), jnp.abs(rows).max()
+            emphasis = _take(emphasis.reshape(-1, k), matrix.repeat(TILE))
+        blocks = _in_blocks(format, rows)
+        parts = _quantize_blocks(
+            format, blocks, None if emphasis is None else _in_blocks(format, emphasis)
+        )
+        words = jax.tree.map(
+            lambda a, part: lax.dynamic_update_slice_in_dim(a, part, first, 0), words, parts
+        )
+        # Short runs first, which XLA fuses with the loads.
+        return words, abs(extreme(jnp.append(extreme(blocks.reshape(-1, 32), axis=1), largest))[0])
 
-    # Chunks of equal size, so that the search is compiled once. The last may repeat a tile.
-    chunks = max(1, -(-total // max(1, _CHUNK_WEIGHTS // (TILE * k))))
-    ids = jnp.arange(chunks * max(1, -(-total // chunks)), dtype=jnp.int32).reshape(chunks, -1)
-    words, largest = lax.map(quantize_tiles, jnp.minimum(ids, total - 1))
+    blocks = -(-k // format.block_size)
     words = {
-        name: lax.collapse(array, 0, 2)[:total].reshape(*leading, tiles, *array.shape[2:])
-        for name, array in words.items()
+        field.name: jnp.zeros(
+            (total, (1 if field.per_row else blocks) * field.words, TILE), field.dtype
+        )
+        for field in format.fields
     }
-    return QArray(Structure(format, segment_rows, -k % format.block_size), words), largest.max()
+    largest = jnp.float32(0)
+    if total:
+        words, largest = lax.fori_loop(
+            jnp.int32(0), jnp.int32(chunks), quantize_chunk, (words, largest)
+        )
+    words = {name: a.reshape(*leading, tiles, *a.shape[1:]) for name, a in words.items()}
+    return QArray(structure, words), largest
 
 
-# Gives float32 `[tiles * TILE, K]`, from the number of each tile's matrix and its place there.
-_TileReader = Callable[[jax.Array, jax.Array], jax.Array]
-
-
-def _dense_tiles(weights: jax.Array) -> tuple[int, _TileReader]:
-    """The number of tiles in a matrix, and their reader."""
+def _dense_rows(weights: jax.Array, matrix: jax.Array, tile: jax.Array) -> jax.Array:
+    """Float32 `[tiles * TILE, K]`: consecutive tiles, by their matrix and their place in it."""
     *_, n, k = weights.shape
+    row = (tile[:, np.newaxis] * TILE + jnp.arange(TILE, dtype=jnp.int32)[np.newaxis]).ravel()
+    index = matrix.repeat(TILE) * n + row
+    if n % TILE == 0:  # A slice is faster than a gather.
+        rows = lax.dynamic_slice_in_dim(weights.reshape(-1, k), index[0], len(index))
+        return rows.astype(jnp.float32)
+    rows = _take(weights.reshape(-1, k), index).astype(jnp.float32)
+    return jnp.where(row[:, np.newaxis] < n, rows, 0)
 
-    def read(matrix: jax.Array, tile: jax.Array) -> jax.Array:
-        row = (tile[:, np.newaxis] * TILE + jnp.arange(TILE, dtype=jnp.int32)[np.newaxis]).ravel()
-        rows = _take(weights.reshape(-1, k), matrix.repeat(TILE) * n + row).astype(jnp.float32)
-        return jnp.where(row[:, np.newaxis] < n, rows, 0) if n % TILE else rows
 
-    return tiles_for(n), read
-
-
-def _stored_tiles(weights: QArray) -> tuple[int, _TileReader]:
-    """The number of tiles in a matrix, and their reader."""
-    words, ids = stored_matrices(weights), matrix_ids(weights)
-
-    def read(matrix: jax.Array, tile: jax.Array) -> jax.Array:
-        stored = _take(ids.ravel(), matrix)
-        picked = {name: array.at[stored, tile].get(mode="clip") for name, array in words.items()}
-        columns = decode_rows(weights.format, picked)[:, : weights.shape[-1]]
-        return lax.collapse(columns.swapaxes(1, 2), 0, 2)
-
-    return next(iter(words.values())).shape[1], read
+def _stored_rows(weights: QArray, matrix: jax.Array, tile: jax.Array) -> jax.Array:
+    """`_dense_rows` of a QArray."""
+    ids = _take(matrix_ids(weights).ravel(), matrix)
+    words = {name: a.at[ids, tile].get(mode="clip") for name, a in stored_matrices(weights).items()}
+    columns = decode_rows(weights.format, words)[:, : weights.shape[-1]]
+    return lax.collapse(columns.swapaxes(1, 2), 0, 2)
 
 
 def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
     return jnp.take(array, indices, axis=0, mode="clip")
 
 
-def _quantize_rows(
-    format: Format, rows: jax.Array, importance: jax.Array | None
+def _in_blocks(format: Format, rows: jax.Array) -> jax.Array:
+    rows = jnp.pad(jnp.atleast_2d(rows), ((0, 0), (0, -rows.shape[-1] % format.block_size)))
+    return rows.reshape(len(rows), -1, format.block_size)
+
+
+def _quantize_blocks(
+    format: Format, blocks: jax.Array, importance: jax.Array | None
 ) -> dict[str, jax.Array]:
-    """The stored arrays of float32 `[tiles * TILE, K]`."""
-
-    def in_blocks(array: jax.Array) -> jax.Array:
-        array = jnp.atleast_2d(array)
-        array = jnp.pad(array, ((0, 0), (0, -array.shape[1] % format.block_size)))
-        return array.reshape(len(array), -1, format.block_size)
-
+    """The stored arrays of float32 `[tiles * TILE, blocks, block size]`."""
     assert format.quantize is not None
-    blocks = in_blocks(rows)
-    values = format.quantize(blocks, None if importance is None else in_blocks(importance))
+    values = format.quantize(blocks, importance)
     expected = {
-        field.name: (len(rows), 1 if field.per_row else blocks.shape[1], field.count)
+        field.name: (len(blocks), 1 if field.per_row else blocks.shape[1], field.count)
         for field in format.fields
     }
     if (shapes := {name: jnp.shape(array) for name, array in values.items()}) != expected:

@@ -5,7 +5,7 @@ from qjax.formats.format import Format, Terms
 from qjax.formats.quantizers.alphabets import Integers, Table
 from qjax.formats.quantizers.rounding import Legacy, signed_bytes
 from qjax.formats.quantizers.scales import Float16
-from qjax.formats.quantizers.search import Search, spread
+from qjax.formats.quantizers.search import Search
 
 _D = Field("d", packed(byte=0, bits=16))
 _M = Field("m", packed(byte=2, bits=16))
@@ -95,7 +95,11 @@ Q2_0 = Format(
     max_code=3,
     zero=1,
     quantize=Search(
-        group_size=64, alphabet=Integers(-1, 2), scales=Float16(), peaks=(2, 2.75, -2.5)
+        group_size=64,
+        alphabet=Integers(-1, 2),
+        scales=Float16(),
+        peaks=(1, 2.25, -2.25),
+        refinements=1,
     ),
 )
 

@@ -55,7 +55,12 @@ def _with_scales(words: np.ndarray, blocks: np.ndarray) -> np.ndarray:
 
 _D = Field("d", packed(byte=64, bits=16))
 _SEARCH = Search(
-    group_size=256, alphabet=Integers(-1, 1), scales=Float16(), peaks=(1, 2.5, 5), signed=False
+    group_size=256,
+    alphabet=Integers(-1, 1),
+    scales=Float16(),
+    peaks=(2, 4.5),
+    signed=False,
+    refinements=1,
 )
 
 TQ1_0 = Format(

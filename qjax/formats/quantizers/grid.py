@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from qjax.formats.quantizers.alphabets import nearest_entry
-from qjax.formats.quantizers.groups import Values, along_first_axis, fold, total
+from qjax.formats.quantizers.groups import Values, along_first_axis
 
 _INDEX_BITS = 11  # Enough for the largest grid.
 _INDEX_MASK = 2**_INDEX_BITS - 1
@@ -67,7 +67,7 @@ class Grid:
         # Positive floats order as their bits do, so one integer minimum gives the index too.
         keys = lax.bitcast_convert_type(distances, jnp.int32) & ~_INDEX_MASK
         index = (keys | candidates & _INDEX_MASK).min(axis=-1) & _INDEX_MASK
-        entries = lax.optimization_barrier(jnp.take(self._entries, index, mode="clip"))
+        entries = jnp.take(self._entries, index, mode="clip")
         places = jnp.arange(self._width, dtype=jnp.int32).reshape(1, -1, 1, 1)
         levels = self._coordinate(entries[:, np.newaxis], places).reshape(shape)
         return levels, {"index": index} | (
@@ -100,15 +100,15 @@ class SignedGrid:
 
 
 def _sign_to_give_up(targets: jax.Array, importance: jax.Array) -> jax.Array:
-    """In each eight with an odd number of negative targets, the one that a wrong sign hurts least."""
+    """In each eight with an odd number of negative targets, the one a wrong sign hurts least."""
     eights = _in_runs(targets, 8)
     # A wrong sign puts a weight at its own magnitude from zero, and a small level beyond.
-    small_level = total(abs(eights), axis=1) / 24
+    small_level = abs(eights).mean(axis=1, keepdims=True) / 3
     harm = _in_runs(importance, 8) * abs(eights) * (abs(eights) + 2 * small_level)
     places = along_first_axis(np.arange(8, dtype=np.int32))[np.newaxis]
     keys = lax.bitcast_convert_type(harm, jnp.int32) & ~7 | places
-    odd = fold(lax.bitwise_xor, eights < 0, axis=1)
-    return (odd & (keys == fold(lax.min, keys, axis=1))).reshape(targets.shape)
+    odd = (eights < 0).sum(axis=1, keepdims=True, dtype=jnp.int32) & 1 == 1
+    return (odd & (places == keys.min(axis=1, keepdims=True) & 7)).reshape(targets.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,7 +123,7 @@ class ShiftedGrid:
         def shifted(shift: jax.Array) -> tuple[jax.Array, jax.Array, Values]:
             points, fields = self.grid.nearest(targets - shift, importance)
             errors = importance * (points + shift - targets) ** 2
-            return total(_in_runs(errors, self.span), axis=1)[:, 0], points + shift, fields
+            return _in_runs(errors, self.span).sum(axis=1), points + shift, fields
 
         errors, *both = lax.map(shifted, np.array([self.shift, -self.shift], np.float32))
         down = errors[1] < errors[0]

@@ -5,7 +5,8 @@ or block keeps all three axes. So every sum is over a leading axis, and compiles
 additions with a block in each lane.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,43 +15,50 @@ from jax import lax
 
 IN_GROUP, IN_BLOCK = 0, 1  # The axes to reduce.
 
+# Relative to a block's largest, so that a weight of no importance still gets a sensible code.
+_LEAST_IMPORTANCE = 1e-8
+# Looping over parts keeps the transpositions out of the arithmetic, which they would make scalar.
+_PARTS = 4
+
 Values = dict[str, jax.Array]  # Of a format's fields, by name.
 
 
-def to_groups(blocks: jax.Array, group_size: int) -> jax.Array:
-    """`[rows, blocks, block size]`, arranged in groups."""
-    # Without the barrier, XLA would redo the transposition inside each loop that reads it.
-    return lax.optimization_barrier(
-        blocks.reshape(-1, blocks.shape[-1] // group_size, group_size).T
-    )
+def map_groups(
+    quantize: Callable[[jax.Array, jax.Array], Values],
+    weights: jax.Array,
+    importance: jax.Array | None,
+    group_size: int,
+) -> Values:
+    """Does a `Quantizer`'s job with `quantize(weights, importance)`, which works in groups."""
+    rows, blocks, block_size = weights.shape
+    if importance is not None:
+        relative = importance * reciprocal(importance.max(axis=-1, keepdims=True))
+        importance = jnp.broadcast_to(jnp.fmax(relative, _LEAST_IMPORTANCE), weights.shape)
+
+    def to_groups(array: jax.Array) -> jax.Array:
+        parts = array.reshape(math.gcd(rows, _PARTS), -1, block_size // group_size, group_size)
+        return parts.transpose(0, 3, 2, 1)
+
+    def quantize_part(part: tuple[jax.Array, jax.Array | None]) -> Values:
+        weights, importance = part
+        values = quantize(weights, jnp.ones_like(weights) if importance is None else importance)
+        return {name: value.astype(jnp.int32) for name, value in values.items()}
+
+    values = lax.map(quantize_part, jax.tree.map(to_groups, (weights, importance)))
+    return {name: v.transpose(0, 3, 2, 1).reshape(rows, blocks, -1) for name, v in values.items()}
 
 
-def to_blocks(values: Mapping[str, jax.Array], like: jax.Array) -> Values:
-    """Each field's values, from the arrangement in groups to that of the weights `like`."""
-    values = lax.optimization_barrier({name: v.astype(jnp.int32) for name, v in values.items()})
-    return {name: value.T.reshape(*like.shape[:2], -1) for name, value in values.items()}
+def total(values: jax.Array) -> jax.Array:
+    """Each group's sum. As a product it is faster on a CPU, where it leaves `values` vectorized."""
+    return jnp.tensordot(np.ones((1, len(values)), np.float32), values, 1, precision="highest")
 
 
-def fold(
-    combine: Callable[[jax.Array, jax.Array], jax.Array], values: jax.Array, axis: int = IN_GROUP
-) -> jax.Array:
-    """Reduces an axis whose length is a power of two, and keeps it.
-
-    Halving fixes the order of a sum, and on a CPU is faster than XLA's own reductions.
-    """
-    while (half := values.shape[axis] // 2) > 0:
-        low, high = (lax.slice_in_dim(values, at, at + half, axis=axis) for at in (0, half))
-        values = combine(low, high)
-    return values
-
-
-def total(values: jax.Array, axis: int = IN_GROUP) -> jax.Array:
-    return fold(lax.add, values, axis)
-
-
-def extreme(values: jax.Array, axis: int = IN_GROUP) -> jax.Array:
-    """A value of the largest magnitude. It is not finite if any value is not."""
-    return fold(lambda a, b: jnp.where((abs(b) > abs(a)) | (b != b), b, a), values, axis)
+def extreme(values: jax.Array, axis: int | tuple[int, ...] = IN_GROUP) -> jax.Array:
+    """A value of the largest magnitude, with `axis` kept. It is not finite if any value is not."""
+    # With the sign moved to the lowest bit, floats order by magnitude, and NaN comes out on top.
+    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    key = (bits << 1 | bits >> 31).max(axis, keepdims=True)
+    return lax.bitcast_convert_type(key >> 1 | key << 31, jnp.float32)
 
 
 def clamp(values: jax.Array, low: float, high: float) -> jax.Array:

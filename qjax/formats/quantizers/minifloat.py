@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from qjax.formats.quantizers.alphabets import Table
-from qjax.formats.quantizers.groups import Values, extreme, reciprocal, to_blocks
+from qjax.formats.quantizers.groups import Values, extreme, map_groups, reciprocal
 from qjax.formats.quantizers.search import Groups, Line, best_of
 
 
@@ -37,25 +37,26 @@ class ByteScaleSearch:
     overflow: int | None = None
 
     def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
-        groups = Groups.of(weights, importance, self.group_size, Table(self.levels))
-        largest = abs(extreme(groups.weights))
+        return map_groups(self._quantize, weights, importance, self.group_size)
+
+    def _quantize(self, weights: jax.Array, importance: jax.Array) -> Values:
+        largest = abs(extreme(weights))
         first = self.encode(largest / max(self.levels)) + self.trials.start
-
-        def bits_at(number: jax.Array | int) -> jax.Array:
-            return jnp.clip(first + number, self.valid[0], self.valid[-1])
-
+        first = jnp.clip(first, self.valid[0], self.valid[-1])
         # Such a scale may span all of float32's range, where squares would overflow.
-        unit = reciprocal(self.decode(bits_at(0)))
-        scaled = dataclasses.replace(groups, weights=groups.weights * unit)
+        unit = reciprocal(self.decode(first))
+        groups = Groups(weights * unit, importance, Table(self.levels))
 
-        def attempt(number: jax.Array, _: object) -> tuple[jax.Array, jax.Array]:
-            bits = bits_at(number.astype(jnp.int32))
-            return scaled.error(Line(self.decode(bits) * unit)), bits
+        def propose(number: jax.Array | int, _: object = None) -> tuple[Line, jax.Array]:
+            bits = jnp.minimum(first + number, self.valid[-1])
+            return Line(self.decode(bits) * unit), bits
 
-        bits = best_of(len(self.trials), attempt, bits_at(0))
-        codes = groups.round(Line(self.decode(bits)))[2]["codes"]
+        line, bits = best_of(
+            len(self.trials), propose, lambda it: (groups.error(it[0]), it), propose(0)
+        )
+        codes = groups.round(line)[2]["codes"]
         if self.overflow is not None:
             finite = lax.is_finite(largest)
             bits = jnp.where(finite, bits, self.overflow)
             codes = jnp.where(finite, codes, self.levels.index(max(self.levels)))
-        return to_blocks({self.field: bits, "codes": codes}, like=weights)
+        return {self.field: bits, "codes": codes}

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from qjax.formats.quantizers.alphabets import Integers
-from qjax.formats.quantizers.groups import Values, clamp, float16_bits, reciprocal
+from qjax.formats.quantizers.groups import Values, clamp, extreme, float16_bits, reciprocal
 from qjax.formats.quantizers.scales import Float16
 from qjax.formats.quantizers.search import Search, spread
 
@@ -31,9 +31,17 @@ def _round_half_away(value: jax.Array) -> jax.Array:
 
 
 def _largest_magnitude(weights: jax.Array, axis: int | tuple[int, ...] = -1) -> jax.Array:
-    """Magnitudes order as their bits do, with NaN on top, and integers reduce faster."""
-    bits = lax.bitcast_convert_type(abs(weights), jnp.int32)
-    return lax.bitcast_convert_type(bits.max(axis, keepdims=True), jnp.float32)
+    return abs(extreme(weights, axis))
+
+
+def _least(weights: jax.Array) -> jax.Array:
+    """Each block's minimum, by way of integers, whose reduction XLA fuses with its producers."""
+
+    def flip_negatives(bits: jax.Array) -> jax.Array:
+        return bits ^ bits >> 31 & 0x7FFFFFFF
+
+    keys = flip_negatives(lax.bitcast_convert_type(weights, jnp.int32))
+    return lax.bitcast_convert_type(flip_negatives(keys.min(-1, keepdims=True)), jnp.float32)
 
 
 def _signed_as_first(magnitude: jax.Array, weights: jax.Array, among: jax.Array) -> jax.Array:
@@ -62,7 +70,7 @@ class Legacy:
             d = peak / low
             fields = {"d": float16_bits(d)}
         else:
-            least = weights.min(-1, keepdims=True)
+            least = _least(weights)
             least = _signed_as_first(abs(least), weights, weights == least)  # Zeros have signs.
             weights = weights - least
             d = _divide(_largest_magnitude(weights), high)

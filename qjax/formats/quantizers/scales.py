@@ -11,6 +11,7 @@ from qjax.formats.field import float16
 from qjax.formats.quantizers.groups import (
     IN_BLOCK,
     Values,
+    along_first_axis,
     clamp,
     extreme,
     float16_bits,
@@ -20,7 +21,9 @@ from qjax.formats.quantizers.groups import (
 from qjax.formats.quantizers.search import Groups, Line, best_of, entry
 
 _SMALLEST_FLOAT16 = 2.0**-24
-_BLOCK_SCALE_TRIALS = (1, *np.linspace(0.9, 1.2, 16))  # Relative to the one that just fits.
+_BLOCK_SCALE_TRIALS = np.float32(
+    [1, *np.linspace(0.9, 1.2, 15)]
+)  # Relative to the one that just fits.
 
 
 def _scale_bits(scale: jax.Array) -> jax.Array:
@@ -73,26 +76,27 @@ class SubScales:
         units = [float16(bits) for bits in scales.values()]
         nearest = [self._nearest(value, unit) for value, unit in zip(wanted, units, strict=True)]
 
-        def line_of(factors: list[jax.Array]) -> Line:
-            offset = None if line.offset is None else -units[1] * factors[1]
-            return Line(units[0] * self.unit * factors[0], offset)
-
         moves = np.indices([2 * self.reach + 1] * len(nearest)).reshape(len(nearest), -1)
         moves = (moves - self.reach) * self.factors.step
 
-        def attempt(number: jax.Array, _: object) -> tuple[jax.Array, list[jax.Array]]:
+        def propose(number: jax.Array, _: object = None) -> tuple[Line, list[jax.Array]]:
             factors = [
                 clamp(factor + entry(move, number), self.factors[0], self.factors[-1])
                 for factor, move in zip(nearest, moves, strict=True)
             ]
-            return groups.error(line_of(factors)), factors
+            offset = None if line.offset is None else -units[1] * factors[1]
+            return Line(units[0] * self.unit * factors[0], offset), factors
 
-        factors = best_of(moves.shape[1], attempt, nearest)
+        stored, factors = best_of(
+            moves.shape[1], propose, lambda it: (groups.error(it[0]), it), propose(jnp.int32(0))
+        )
         for name, factor in zip(("sub", "submin"), factors, strict=False):
-            scales[name] = ((factor - self.factors.start) / self.factors.step).astype(jnp.int32)
+            scales[name] = jnp.rint((factor - self.factors.start) / self.factors.step).astype(
+                jnp.int32
+            )
         if self.split_at is not None:
             scales["sub_high"] = scales["sub"] >> self.split_at
-        return line_of(factors), scales
+        return stored, scales
 
     def _nearest(self, wanted: jax.Array, scale: jax.Array) -> jax.Array:
         """The factors that bring `scale` nearest to `wanted`."""
@@ -101,12 +105,10 @@ class SubScales:
         return start + step * jnp.rint(places)
 
     def _block_scale(self, wanted: jax.Array, stiffness: jax.Array) -> jax.Array:
-        """The float16 whose multiples best match `wanted`, where a miss costs `stiffness * miss²`."""
+        """The float16 whose multiples best match `wanted`. A miss costs `stiffness * miss**2`."""
         fitting = extreme(wanted, IN_BLOCK) / max(self.factors, key=abs)
 
-        def attempt(number: jax.Array, _: object) -> tuple[jax.Array, jax.Array]:
-            bits = _scale_bits(fitting * entry(_BLOCK_SCALE_TRIALS, number))
-            misses = float16(bits) * self._nearest(wanted, float16(bits)) - wanted
-            return total(stiffness * misses**2, IN_BLOCK), bits
-
-        return best_of(len(_BLOCK_SCALE_TRIALS), attempt, _scale_bits(fitting))
+        bits = _scale_bits(fitting * along_first_axis(_BLOCK_SCALE_TRIALS))
+        misses = float16(bits) * self._nearest(wanted, float16(bits)) - wanted
+        costs = (stiffness * misses**2).sum(IN_BLOCK, keepdims=True)
+        return jnp.take_along_axis(bits, costs.argmin(axis=0, keepdims=True), axis=0, mode="clip")

@@ -6,6 +6,7 @@ squares on the levels that it gave. The best is then rounded to what the format 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -15,20 +16,9 @@ import numpy as np
 from jax import lax
 
 from qjax.formats.quantizers.alphabets import Alphabet
-from qjax.formats.quantizers.groups import (
-    Values,
-    extreme,
-    fold,
-    reciprocal,
-    to_blocks,
-    to_groups,
-    total,
-)
+from qjax.formats.quantizers.groups import IN_GROUP, Values, extreme, map_groups, reciprocal, total
 
 T = TypeVar("T")
-
-# Relative to a block's largest, so that a weight of no importance still gets a sensible code.
-_LEAST_IMPORTANCE = 1e-8
 
 
 class Line(NamedTuple):
@@ -45,18 +35,6 @@ class Groups:
     weights: jax.Array
     importance: jax.Array
     alphabet: Alphabet
-
-    @classmethod
-    def of(
-        cls, weights: jax.Array, importance: jax.Array | None, size: int, alphabet: Alphabet
-    ) -> "Groups":
-        """From a `Quantizer`'s arguments."""
-        grouped = to_groups(weights, size)
-        if importance is None:
-            return cls(grouped, jnp.ones_like(grouped), alphabet)
-        relative = importance * reciprocal(importance.max(axis=-1, keepdims=True))
-        relative = jnp.broadcast_to(jnp.fmax(relative, _LEAST_IMPORTANCE), weights.shape)
-        return cls(grouped, to_groups(relative, size), alphabet)
 
     def round(self, line: Line) -> tuple[jax.Array, jax.Array, Values]:
         """The nearest levels on `line`, what they leave of the weights, and their fields."""
@@ -91,18 +69,28 @@ class Groups:
         return error - stretch * rl, Line(line.step + stretch, offset)
 
 
-def best_of(count: int, attempt: Callable[[jax.Array, T], tuple[jax.Array, T]], start: T) -> T:
-    """For each group, the best of `count` attempts, or `start` if none has a finite error.
+def best_of(
+    count: int,
+    propose: Callable[[jax.Array, T], T],
+    judge: Callable[[T], tuple[jax.Array, T]],
+    start: T,
+) -> T:
+    """For each group, the best of `count` candidates, or `start` if none has a finite error.
 
-    `attempt(number, best so far)` returns an error and a candidate.
+    `propose(number, best so far)` gives a candidate. `judge` gives its error, and may improve it.
     """
 
-    def keep_better(number: jax.Array, state: tuple[jax.Array, T]) -> Any:
-        rival = attempt(number, state[1])
-        return jax.tree.map(lambda new, old: jnp.where(rival[0] < state[0], new, old), rival, state)
+    # A candidate is proposed a turn ahead, or XLA would propose it anew for each weight.
+    def turn(number: jax.Array, state: Any) -> Any:
+        candidate, best = state
+        rival = judge(candidate)
+        best = jax.tree.map(lambda new, old: jnp.where(rival[0] < best[0], new, old), rival, best)
+        return propose(number + 1, best[1]), best
 
     worst = jnp.full_like(jax.tree.leaves(start)[0], jnp.inf, jnp.float32)
-    return lax.fori_loop(0, count, keep_better, (worst, start))[1]
+    first = propose(jnp.int32(0), start)
+    _, (_, best) = lax.fori_loop(jnp.int32(0), jnp.int32(count), turn, (first, (worst, start)))
+    return best
 
 
 def entry(table: np.typing.ArrayLike, number: jax.Array) -> jax.Array:
@@ -144,37 +132,38 @@ class Search:
     refinements: int = 2
 
     def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
-        groups = Groups.of(weights, importance, self.group_size, self.alphabet)
+        return map_groups(self._quantize, weights, importance, self.group_size)
+
+    def _quantize(self, weights: jax.Array, importance: jax.Array) -> Values:
+        groups = Groups(weights, importance, self.alphabet)
         line, scales = self.scales.store(groups, self._best_line(groups))
         *_, codes = groups.round(line)
-        return to_blocks(scales | codes, like=weights)
+        return scales | codes
 
     def _best_line(self, groups: Groups) -> Line:
         """Its step is not finite in a group that has a weight that is not."""
         max_offset = self.scales.max_offset
+        weights = groups.weights
         if self.troughs:
-            peak = fold(lax.max, groups.weights)
-            trough = jnp.minimum(fold(lax.min, groups.weights), max_offset)
-        else:
-            peak = extreme(groups.weights) if self.signed else abs(extreme(groups.weights))
+            trough = jnp.minimum(weights.min(IN_GROUP, keepdims=True), max_offset)
+            weights = weights - trough
+        peak = extreme(weights) if self.signed else abs(extreme(weights))
         tops, bottoms = (grid.ravel() for grid in np.meshgrid(self.peaks, self.troughs or [0]))
 
         def guess(number: jax.Array) -> Line:
             top, bottom = entry(tops, number), entry(bottoms, number)
             if not self.troughs:
                 return Line(peak / top)
-            step = (peak - trough) / (top - bottom)
+            step = peak / (top - bottom)
             return Line(step, trough - bottom * step)
 
-        def attempt(number: jax.Array, best: Line) -> tuple[jax.Array, Line]:
-            line = jax.tree.map(
-                lambda fresh, known: jnp.where(number < len(tops), fresh, known),
-                guess(number),
-                best,
+        def propose(number: jax.Array, best: Line) -> Line:
+            return jax.tree.map(
+                functools.partial(jnp.where, number < len(tops)), guess(number), best
             )
-            return groups.improve(line, max_offset)
 
-        return best_of(len(tops) + self.refinements, attempt, guess(jnp.int32(0)))
+        judge = functools.partial(groups.improve, max_offset=max_offset)
+        return best_of(len(tops) + self.refinements, propose, judge, guess(jnp.int32(0)))
 
 
 def spread(first: float, last: float, count: int) -> tuple[float, ...]:
