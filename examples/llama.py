@@ -7,6 +7,7 @@ python examples/llama.py --model=model.gguf --perplexity=text.txt
 import dataclasses
 import functools
 import itertools
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,13 +17,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
+from jax import lax
+from jax.experimental import pallas as pl
 
 import qjax
 
 Matrix = qjax.QArray | jax.Array
-Cache = list[jax.Array]  # For each layer, keys then values: [2 * KV heads, positions, head size].
 
 CHUNK = 256  # The most tokens of a prompt that are fed at once.
+BURST = 8  # Tokens generated in one call, which spreads the cost of passing it all the weights.
+BLOCK = 64  # Positions of the cache that attention reads at once.
 
 
 class Layer(NamedTuple):
@@ -41,9 +45,15 @@ class Llama:
     layers: list[Layer]
     output_norm: jax.Array
     output: Matrix
-    frequencies: jax.Array  # The angle by which each pair of a head turns from token to token.
+    frequencies: tuple[float, ...] = dataclasses.field(metadata={"static": True})
     kv_heads: int = dataclasses.field(metadata={"static": True})
     epsilon: float = dataclasses.field(metadata={"static": True})
+
+
+class Cache(NamedTuple):
+    # Keys [KV heads, head size, positions] and values [KV heads, positions, head size].
+    layers: list[tuple[jax.Array, jax.Array]]
+    turns: jax.Array  # The rotary embedding's cosines and sines: [2, positions, 1, head size].
 
 
 def load(file) -> Llama:
@@ -81,7 +91,7 @@ def load(file) -> Llama:
         layers=[layer(index) for index in range(config["block_count"])],
         output_norm=tensors.pop("output_norm.weight"),
         output=tensors.pop("output.weight", embedding),
-        frequencies=jax.device_put(frequencies.astype(np.float32)),
+        frequencies=tuple(frequencies.tolist()),
         kv_heads=int(config.get("attention.head_count_kv", heads)),
         epsilon=float(config["attention.layer_norm_rms_epsilon"]),
     )
@@ -107,79 +117,134 @@ def project(x: jax.Array, matrices: list[Matrix]) -> jax.Array:
 
 
 def normalize(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * gain[np.newaxis]
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * gain[np.newaxis]
 
 
-def rotate(heads: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+def rotate(heads: jax.Array, turns: jax.Array) -> jax.Array:
     """The rotary embedding. GGUF files order the rows so that neighbours turn together."""
-    even, odd = heads[..., 0::2], heads[..., 1::2]
-    return jnp.stack([even * cos - odd * sin, even * sin + odd * cos], -1).reshape(heads.shape)
+    partners = jnp.flip(heads.reshape(*heads.shape[:-1], -1, 2), -1).reshape(heads.shape)
+    return heads * turns[0] + partners * turns[1]
 
 
-def attend(queries: jax.Array, cache: jax.Array, start: jax.Array) -> jax.Array:
-    """Causal attention for `[heads, tokens, head size]`, the first token being at `start`."""
-    keys, values = jnp.split(cache, 2)
-    grouped = queries.reshape(len(keys), -1, *queries.shape[1:])
-    scores = jnp.einsum("hgtd,hpd->hgtp", grouped, keys) * queries.shape[-1] ** -0.5
-    token, position = (jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis) for axis in (2, 3))
-    weights = jax.nn.softmax(scores, where=position <= start + token)
-    return jnp.einsum("hgtp,hpd->thgd", weights, values).reshape(queries.shape[1], -1)
+def attention_kernel(start_ref, queries_ref, keys_ref, values_ref, out_ref) -> None:
+    """Some tokens' attention to one KV head, which reads the cache only as far as they see."""
+    tokens, group, size = queries_ref.shape
+    first = start_ref[0] + pl.program_id(1) * tokens
+    token, offset = (lax.broadcasted_iota(jnp.int32, (tokens, 1, BLOCK), axis) for axis in (0, 2))
+
+    def add_block(index, carry):
+        mixed, total, old_peak = carry
+        block = pl.ds(index * BLOCK, BLOCK)
+        scores = jnp.dot(queries_ref[...], keys_ref[:, block]) * size**-0.5
+        scores = jnp.where(index * BLOCK + offset <= first + token, scores, -jnp.inf)
+        peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
+        weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+        mixed = mixed * decay + jnp.dot(weights, values_ref[block, :])
+        return mixed, total * decay + weights.sum(-1, keepdims=True), peak
+
+    zero = jnp.zeros((tokens, group, 1), jnp.float32)
+    empty = jnp.zeros(queries_ref.shape, jnp.float32), zero, zero - jnp.inf
+    mixed, total, _ = lax.fori_loop(0, pl.cdiv(first + tokens, BLOCK), add_block, empty)
+    out_ref[...] = mixed / total
+
+
+def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, start: jax.Array) -> jax.Array:
+    """Causal attention for `[tokens, heads, head size]`, the first token being at `start`."""
+    tokens, (kv_heads, positions, size) = len(queries), values.shape
+    if jax.default_backend() != "cpu":
+        mask = jnp.arange(positions)[np.newaxis] <= start + jnp.arange(tokens)[:, np.newaxis]
+        keys, values = keys.transpose(2, 0, 1), values.swapaxes(0, 1)
+        return jax.nn.dot_product_attention(queries, keys, values, mask=mask)
+    queries = queries.reshape(tokens, kv_heads, -1, size)
+    step = math.gcd(tokens, 8)
+    rows = pl.BlockSpec((step, None, *queries.shape[2:]), lambda head, row: (row, head, 0, 0))
+    heads = [
+        pl.BlockSpec((None, *a.shape[1:]), lambda head, _: (head, 0, 0)) for a in (keys, values)
+    ]
+    return qjax.pallas_call(
+        attention_kernel,
+        jax.ShapeDtypeStruct(queries.shape, queries.dtype),
+        grid=(kv_heads, tokens // step),
+        in_specs=[pl.BlockSpec(), rows, *heads],
+        out_specs=rows,
+    )(jnp.int32(start)[np.newaxis], queries, keys, values)
 
 
 @functools.partial(jax.jit, static_argnames="epsilon")  # Traced once for all layers of a kind.
-def run_layer(layer: Layer, x, cache, start, cos, sin, epsilon) -> tuple[jax.Array, jax.Array]:
+def run_layer(layer: Layer, x, keys, values, start, turns, epsilon):
     heads = project(normalize(x, layer.attention_norm, epsilon), layer.query_key_value)
-    heads = heads.reshape(len(x), -1, cache.shape[-1]).swapaxes(0, 1)
-    queries, keys, values = heads[: -len(cache)], *jnp.split(heads[-len(cache) :], 2)
-    entry = jnp.concatenate([rotate(keys, cos, sin), values])
-    cache = jax.lax.dynamic_update_slice_in_dim(cache, entry, start, axis=1)
-    x += qjax.qmatmul(attend(rotate(queries, cos, sin), cache, start), layer.attention_output)
+    heads, kv = heads.reshape(len(x), -1, values.shape[-1]), len(values)
+    turned = rotate(heads[:, :-kv], turns)
+    keys = lax.dynamic_update_slice_in_dim(keys, turned[:, -kv:].transpose(1, 2, 0), start, 2)
+    values = lax.dynamic_update_slice_in_dim(values, heads[:, -kv:].swapaxes(0, 1), start, 1)
+    mixed = attend(turned[:, :-kv], keys, values, start)
+    x += qjax.qmatmul(mixed.reshape(len(x), -1), layer.attention_output)
 
     gate_up = project(normalize(x, layer.feed_forward_norm, epsilon), layer.gate_up)
     gate, up = jnp.split(gate_up, 2, axis=-1)
-    return x + qjax.qmatmul(jax.nn.silu(gate) * up, layer.down), cache
+    return x + qjax.qmatmul(jax.nn.silu(gate) * up, layer.down), (keys, values)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")  # So the cache is updated in place.
 def forward(model: Llama, cache: Cache, tokens, start, wanted) -> tuple[jax.Array, Cache]:
     """Feeds `tokens` from position `start` on, and gives the logits after `tokens[wanted]`."""
-    positions = start + jnp.arange(len(tokens), dtype=jnp.int32)
-    angles = jnp.outer(positions.astype(jnp.float32), model.frequencies)[np.newaxis]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
     x = qjax.take(model.embedding, tokens)
-    for index, layer in enumerate(model.layers):
-        x, cache[index] = run_layer(layer, x, cache[index], start, cos, sin, model.epsilon)
+    turns = lax.dynamic_slice_in_dim(cache.turns, start, len(tokens), 1)
+    for i, layer in enumerate(model.layers):
+        x, cache.layers[i] = run_layer(layer, x, *cache.layers[i], start, turns, model.epsilon)
     return qjax.qmatmul(normalize(x[wanted], model.output_norm, model.epsilon), model.output), cache
 
 
 def new_cache(model: Llama, positions: int) -> Cache:
-    shape = 2 * model.kv_heads, positions, 2 * len(model.frequencies)
-    return [jnp.zeros(shape, jnp.float32) for _ in model.layers]
+    """Room for at least `positions` tokens. It is rounded up, so that few shapes are compiled."""
+    positions += -positions % (2 * BLOCK)
+    angles = np.outer(np.arange(positions), np.outer(model.frequencies, [-1, 1]))[:, np.newaxis]
+    heads, size = model.kv_heads, angles.shape[-1]
+    shapes = (heads, size, positions), (heads, positions, size)
+    layers = [tuple(jnp.zeros(shape, jnp.float32) for shape in shapes) for _ in model.layers]
+    return Cache(layers, jax.device_put(np.float32([np.cos(angles), np.sin(angles)])))
+
+
+@functools.partial(jax.jit, static_argnames="temperature")
+def sample(logits: jax.Array, position, seed, temperature: float) -> jax.Array:
+    if not temperature:
+        return logits.argmax(-1).astype(jnp.int32)
+    key = jax.random.fold_in(jax.random.key(seed), position)
+    return jax.random.categorical(key, logits / temperature).astype(jnp.int32)
+
+
+@functools.partial(jax.jit, donate_argnames="cache", static_argnames="temperature")
+def burst(model: Llama, cache: Cache, token, start, count, seed, temperature: float):
+    """The `count` tokens, at most `BURST`, that follow `token` at position `start`."""
+
+    def step(index, carry):
+        tokens, cache = carry
+        logits, cache = forward(
+            model, cache, tokens[index][np.newaxis], start + index, np.int32([0])
+        )
+        return tokens.at[index + 1].set(sample(logits, start + index, seed, temperature)[0]), cache
+
+    return lax.fori_loop(0, count, step, (jnp.full(BURST + 1, token, jnp.int32), cache))
 
 
 def generate(
     model: Llama, prompt: Sequence[int], count: int, temperature: float = 0, seed: int = 0
 ) -> Iterator[int]:
-    """The `count` tokens that follow `prompt`."""
+    """The `count` tokens, one or more, that follow `prompt`."""
     if not len(prompt):
         raise ValueError("The prompt is empty.")
-    # Sizes are rounded up, so that few shapes are ever compiled. Padding comes after the real
-    # tokens, which do not see it, and its place in the cache is overwritten before it is read.
+    # Padding comes after the real tokens, which do not see it, and is overwritten by later ones.
     chunk = min(CHUNK, max(16, 1 << (len(prompt) - 1).bit_length()))
-    tokens = np.pad(np.int32(prompt), (0, -len(prompt) % chunk))
-    cache = new_cache(model, -(-max(len(tokens), len(prompt) + count - 1) // 128) * 128)
-    last = np.int32([(len(prompt) - 1) % chunk])
-    for start in range(0, len(tokens), chunk):
-        logits, cache = forward(model, cache, tokens[start : start + chunk], start, last)
-
-    rng = np.random.default_rng(seed)
-    for position in range(len(prompt), len(prompt) + count):
-        scores = np.asarray(logits)[0]
-        if temperature:
-            scores = scores + temperature * rng.gumbel(size=len(scores))
-        yield (token := int(scores.argmax()))
-        if position + 1 < len(prompt) + count:
-            logits, cache = forward(model, cache, np.int32([token]), position, np.int32([0]))
+    padded, end = np.pad(np.int32(prompt), (0, -len(prompt) % chunk)), len(prompt) + count - 1
+    cache, last = new_cache(model, max(len(padded), end)), np.int32([(len(prompt) - 1) % chunk])
+    for start in range(0, len(padded), chunk):
+        logits, cache = forward(model, cache, padded[start : start + chunk], start, last)
+    yield (token := sample(logits, len(prompt) - 1, seed, temperature).item())
+    for start in range(len(prompt), end, BURST):
+        steps = min(BURST, end - start)
+        tokens, cache = burst(model, cache, token, start, steps, seed, temperature)
+        yield from (fresh := tokens.tolist()[1 : steps + 1])
+        token = fresh[-1]
 
 
 def perplexity(model: Llama, tokens: Sequence[int], context: int, start: Sequence[int]) -> float:

@@ -8,6 +8,7 @@ import sys
 from pydoc_data.topics import topics
 
 import gguf
+import jax
 import numpy as np
 import pytest
 
@@ -85,7 +86,7 @@ def reference_logits(w, tokens):
     return norm(x, w["output_norm"]) @ w["output"].T
 
 
-@pytest.mark.parametrize("length", [1, 16, 37])
+@pytest.mark.parametrize("length", [1, 16, 117])
 def test_generation_follows_the_reference(tiny, length, monkeypatch):
     monkeypatch.setattr(llama, "CHUNK", 16)
     file, dense = tiny
@@ -93,6 +94,19 @@ def test_generation_follows_the_reference(tiny, length, monkeypatch):
     tokens = list(llama.generate(llama.load(file), prompt, 20))
     assert len(set(tokens)) > 3
     assert tokens == reference_logits(dense, prompt + tokens)[length - 1 : -1].argmax(-1).tolist()
+
+
+def test_sampling_follows_the_seed(tiny):
+    model = llama.load(tiny[0])
+    first, again, other = (list(llama.generate(model, [1], 12, 1.0, seed)) for seed in (0, 0, 1))
+    assert first == again != other
+
+
+def test_other_devices_attend_as_the_cpu_kernel_does(monkeypatch):
+    arguments = normal(6, 4, 16), normal(2, 16, 128, seed=1), normal(2, 128, 16, seed=2), 61
+    expected = llama.attend(*arguments)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(llama.attend(*arguments).ravel(), expected.ravel(), atol=1e-5)
 
 
 def test_perplexity_follows_the_reference(tiny):
@@ -210,11 +224,13 @@ def test_a_prompt_at_once_and_token_by_token(kind, text):
 
 @pytest.mark.slow
 def test_the_cache_is_updated_in_place():
-    model, _ = real("Q8_0")
-    arguments = model, llama.new_cache(model, 512), np.int32([0]), 0, np.int32([0])
-    compiled = llama.forward.lower(*arguments).compile()
-    assert compiled.memory_analysis().alias_size_in_bytes == sum(c.nbytes for c in arguments[1])
-    assert not re.search(r"f32\[\d,512,64\]\S* copy\(", compiled.as_text())
+    model, _ = real(KINDS[-1])
+    cache = llama.new_cache(model, 512)
+    compiled = llama.burst.lower(model, cache, 0, 0, 1, 0, temperature=0).compile()
+    size = sum(array.nbytes for array in jax.tree.leaves(cache))
+    assert compiled.memory_analysis().alias_size_in_bytes == size
+    results = re.findall(r"= f32\[3,(?:512,64|64,512)\]\S* ([\w-]+)\(", compiled.as_text())
+    assert "dynamic-update-slice" in results and "copy" not in results
 
 
 @pytest.mark.slow
