@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from qjax import _options
 from qjax._primitive import Request, product
 from qjax._rounding import FORMULAS, check_activations, round_activations
-from qjax.formats.qarray import QArray, drop_padding_rows, stored_matrices
+from qjax.formats.qarray import QArray, checked_words, drop_padding_rows
 from qjax.lowering import select
 from qjax.pallas.problem import Config
 
@@ -39,7 +39,7 @@ class Call:
         assert self.request is not None
         if padding := w._structure.k_padding:
             x = jnp.pad(x, ((0, 0), (0, 0), (0, padding)))
-        y = product(x, ids, *stored_matrices(w).values(), request=self.request)
+        y = product(x, ids, *checked_words(w).values(), request=self.request)
         return drop_padding_rows(w, y, axis=-1)
 
     def multiply_dense(self, x: jax.Array, w: jax.Array) -> jax.Array:

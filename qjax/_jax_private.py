@@ -11,11 +11,12 @@ from jax.extend.core import JaxprEqn
 
 
 def axes_taken_by_vmap() -> frozenset[Any]:
-    """The `spmd_axis_name`s of the enclosing vmaps.
+    """The mesh axes that the enclosing vmaps map over.
 
     `shard_map` refuses specs that name one, yet a function cannot ask which they are.
     """
-    return core.get_axis_env().spmd_axis_names
+    environment = core.get_axis_env()
+    return environment.spmd_axis_names | environment.explicit_mesh_axis_names
 
 
 def without_varying_checks() -> contextlib.AbstractContextManager[Any]:

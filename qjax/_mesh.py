@@ -39,6 +39,11 @@ def _typed_spec(array: Any) -> Spec:
     return spec_of(aval.sharding.spec, aval.ndim)
 
 
+def _open_axes(mesh: AbstractMesh) -> set[str]:
+    """The axes that no enclosing shard_map handles, nor the product's batching rule."""
+    return {*mesh.auto_axes, *(set(mesh.explicit_axes) - axes_taken_by_vmap())}
+
+
 @dataclasses.dataclass(frozen=True)
 class Placement:
     """Where weights lie on a mesh.
@@ -90,21 +95,22 @@ class Placement:
             y = local(part, *(jnp.where(here, a, 0) for a in arrays))
             return lax.psum(jnp.where(here, y, 0), summed + holders)
 
-        arguments = [(w._words, (*self.indexed, *self.visible)), (w._index, ()), *operands]
+        specs = [(*self.indexed, *self.visible), (), *(spec for _, spec in operands)]
         return jax.shard_map(
             on_device,
             mesh=self.mesh,
-            axis_names=set(self.mesh.axis_names) - set(self.mesh.manual_axes),
-            in_specs=tuple(partition_spec(spec) for _, spec in arguments),
+            axis_names=_open_axes(self.mesh),
+            in_specs=tuple(map(partition_spec, specs)),
             out_specs=partition_spec(result),
-        )(*(self._retype(tree, spec) for tree, spec in arguments))
+        )(w._words, w._index, *(self._retype(*operand) for operand in operands))
 
-    def _retype(self, tree: Any, spec: Spec) -> Any:
+    def _retype(self, array: jax.Array, spec: Spec) -> jax.Array:
         """shard_map moves data over automatic axes itself, but not over explicit ones."""
-        if not (explicit := self.mesh.explicit_axes):
-            return tree
-        spec = tuple(tuple(axis for axis in axes if axis in explicit) for axes in spec)
-        return jax.sharding.reshard(tree, NamedSharding(self.mesh, partition_spec(spec)))
+        explicit = self.mesh.explicit_axes
+        spec = tuple(tuple(a for a in axes if a in explicit) for axes in spec_of(spec, array.ndim))
+        if spec == _typed_spec(array):
+            return array
+        return jax.sharding.reshard(array, NamedSharding(self.mesh, partition_spec(spec)))
 
     def _local_view(self, part: QArray) -> tuple[QArray, jax.Array]:
         """For a view of a stack that is split: this device's index, and whether it holds it."""
@@ -121,10 +127,11 @@ def placement_of(w: QArray, *operands: jax.Array) -> Placement | None:
     """Where `w` lies, or None if this is one device's work. `w` is no batch of views."""
     structure = w._structure
     words = w._words[w.format.block_fields[0].name]
-    meshes = [jax.sharding.get_abstract_mesh()]
-    meshes += [jax.typeof(a).sharding.mesh for a in (words, *operands)]
+    # An operand's type can name a mesh of automatic axes that the operand has since left.
+    meshes = [jax.sharding.get_abstract_mesh(), jax.typeof(words).sharding.mesh]
+    meshes += [mesh for a in operands if (mesh := jax.typeof(a).sharding.mesh).explicit_axes]
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    if mesh is None or mesh.are_all_axes_manual:
+    if mesh is None or not _open_axes(mesh):
         return None
 
     # What a split must divide: matrices, segments of rows, and blocks.

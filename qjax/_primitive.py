@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,30 +40,27 @@ class Request:
 
 
 # Operands: x, ids, and the words of each field in the format's order, as `Problem` describes.
+# But the words keep their leading axes until lowering: saved for the backward pass, a reshaped
+# array would be a copy.
 product_p = Primitive("qmatmul")
 
 
 def product(x: jax.Array, ids: Any, *words: jax.Array, request: Request) -> jax.Array:
     """Binds `product_p`."""
     # In shard_map, it is the transpose of this cast that sums a gradient over the devices.
-    operands = (x, ids, *words)
-    varying = [jax.typeof(a).manual_axis_type.varying for a in operands]
-    union = frozenset().union(*varying)
-    cast = [
-        lax.pcast(a, tuple(sorted(union - axes, key=str)), to="varying")
-        for a, axes in zip(operands, varying, strict=True)
-    ]
-    return product_p.bind(*cast, request=request)
+    own, *others = (jax.typeof(a).manual_axis_type.varying for a in (x, ids, *words))
+    x = lax.pcast(x, tuple(sorted(own.union(*others) - own, key=str)), to="varying")
+    return product_p.bind(x, ids, *words, request=request)
 
 
 def problem_of(request: Request, x: Any, words: Sequence[Any]) -> Problem:
     """The problem that operands of these shapes pose."""
     format = request.format
     field = format.block_fields[0]
-    matrices, tiles, count, _ = words[format.fields.index(field)].shape
+    *leading, tiles, count, _ = words[format.fields.index(field)].shape
     return Problem(
         format=format,
-        matrices=matrices,
+        matrices=math.prod(leading),
         groups=x.shape[0],
         m=x.shape[1],
         n=tiles * TILE,
@@ -136,6 +134,23 @@ def _transpose(dy: Any, x: Any, *weights: jax.Array, request: Request) -> list[A
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, request: Request) -> Any:
+    """The batch comes first in the result. If it is split over a mesh, each device does its own."""
+    fold = functools.partial(_fold_batch, axes, request)
+    aval, axis = next(
+        (jax.typeof(a), i) for a, i in zip(operands, axes, strict=True) if i is not None
+    )
+    if split := aval.sharding.spec[axis]:
+        fold = jax.shard_map(  # type: ignore[assignment]
+            fold,
+            mesh=aval.sharding.mesh,
+            axis_names=set(split) if isinstance(split, tuple) else {split},
+            in_specs=tuple(jax.P() if i is None else jax.P(*[None] * i, split) for i in axes),
+            out_specs=jax.P(split),
+        )
+    return fold(*operands), 0
+
+
+def _fold_batch(axes: Sequence[int | None], request: Request, *operands: jax.Array) -> jax.Array:
     """A batch of x alone becomes more rows. Any other becomes more groups."""
     (x, ids, *words), (x_axis, ids_axis, *word_axes) = operands, axes
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
@@ -144,17 +159,16 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, request: Requ
         assert x_axis is not None
         x = jnp.moveaxis(x, x_axis, 1)
         y = product(lax.collapse(x, 1, 3), ids, *words, request=request)
-        return y.reshape(*x.shape[:3], y.shape[-1]), 1
+        return y.reshape(*x.shape[:3], y.shape[-1]).swapaxes(0, 1)
 
     x, ids = batching.bdim_at_front(x, x_axis, size), batching.bdim_at_front(ids, ids_axis, size)
     if not same_words:
         words = [batching.bdim_at_front(*pair, size) for pair in zip(words, word_axes, strict=True)]
-        matrices = words[0].shape[1]
+        matrices = math.prod(words[0].shape[1:-3])
         first = lax.broadcasted_iota(jnp.int32, ids.shape, 0) * matrices
         ids = jnp.where(ids < 0, ids, first + jnp.minimum(ids, matrices - 1))
-        words = [lax.collapse(a, 0, 2) for a in words]
     y = product(lax.collapse(x, 0, 2), ids.ravel(), *words, request=request)
-    return y.reshape(*x.shape[:3], y.shape[-1]), 0
+    return y.reshape(*x.shape[:3], y.shape[-1])
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> Any:
@@ -167,7 +181,10 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
             return jnp.zeros(ctx.avals_out[0].shape, jnp.float32)
         device = device_for(platform, exporting=module.lowering_parameters.for_export)
         choice = choice_for(request, problem, device)
-        named = {field.name: a for field, a in zip(problem.format.fields, words, strict=True)}
+        named = {
+            field.name: a.reshape(problem.matrices, *a.shape[-3:])
+            for field, a in zip(problem.format.fields, words, strict=True)
+        }
         return select.load(choice.backend).run(problem, device, choice.config, x, ids, named)
 
     def run(*operands: jax.Array) -> jax.Array:

@@ -103,10 +103,11 @@ def test_backward_never_holds_the_dense_weight(backend):
         assert temporary_bytes(backward, x, abstract("q4_0", (4096, 4096)), x) < 4096 * 4096
 
 
-def test_only_the_packed_weights_are_saved_for_backward():
+def test_nothing_is_saved_for_backward_but_the_packed_weights_themselves():
     w, _ = weights((N, K))
-    saved = jax.eval_shape(lambda x, w: jax.vjp(lambda x: x @ w.T, x)[1], X, w)
-    assert all(jnp.issubdtype(a.dtype, jnp.integer) or a.size < 2 for a in jax.tree.leaves(saved))
+    saved = jax.tree.leaves(jax.vjp(lambda x: x @ w.T, X)[1])
+    large = {jnp.asarray(a).unsafe_buffer_pointer() for a in saved if np.size(a) > 1}
+    assert large == {leaf.unsafe_buffer_pointer() for leaf in jax.tree.leaves(w)}
 
 
 def test_weights_have_no_gradient():

@@ -161,7 +161,7 @@ class QArray:
 
     @classmethod
     def tree_unflatten(cls, structure: Structure, leaves: Iterable[Any]) -> "QArray":
-        leaves = list(leaves)
+        leaves = [_without_stale_mesh(leaf) for leaf in leaves]
         for leaf in leaves:
             if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact):
                 raise TypeError(
@@ -181,6 +181,18 @@ class QArray:
         def __iter__(self) -> Iterator[Any]: ...
         def __getitem__(self, index: Any) -> Any: ...
         def __matmul__(self, other: Any) -> jax.Array: ...
+
+
+def _without_stale_mesh(leaf: Any) -> Any:
+    """`device_put` to one device leaves the old mesh in an array's type, where products seek it."""
+    if (
+        isinstance(leaf, jax.Array)
+        and not isinstance(leaf, jax.core.Tracer)
+        and leaf.committed
+        and leaf.sharding.num_devices == 1 < jax.typeof(leaf).sharding.mesh.size
+    ):
+        return jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, [leaf])
+    return leaf
 
 
 jax.export.register_pytree_node_serialization(
@@ -203,11 +215,11 @@ def stored_matrices(w: QArray) -> dict[str, jax.Array]:
     """
     return {
         name: jnp.reshape(a, (math.prod(a.shape[:-3]), *a.shape[-3:]))
-        for name, a in _checked_words(w).items()
+        for name, a in checked_words(w).items()
     }
 
 
-def _checked_words(w: QArray) -> dict[str, Any]:
+def checked_words(w: QArray) -> dict[str, Any]:
     """The leaves, sure to agree with each other, since a kernel trusts their sizes."""
     format, words = w.format, dict(w._words)
     blocks = (w.shape[-1] + w._structure.k_padding) // format.block_size
@@ -244,7 +256,7 @@ def matrix_ids(w: QArray) -> jax.Array | np.ndarray:
 def materialize(w: QArray) -> QArray:
     """`w` in its plainest form: copied out of its stack if it is a view."""
     if not w._structure.indexed_axes:
-        return QArray(w._structure, _checked_words(w))
+        return QArray(w._structure, checked_words(w))
     ids = matrix_ids(w)
     picked = {name: jnp.take(a, ids, axis=0, mode="clip") for name, a in stored_matrices(w).items()}
     spec = w._structure.spec[np.ndim(w._index) - w.ndim :]

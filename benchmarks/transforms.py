@@ -1,0 +1,112 @@
+"""What JAX's transformations cost: each beside the plain products that do the same work.
+
+python benchmarks/transforms.py
+"""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app, flags
+from jax import lax
+
+import qjax
+from qjax._timing import format_seconds, take_turns
+from qjax.testing import nmse, random_qarray
+
+FORMATS = flags.DEFINE_list("formats", ["q4_0", "q4_k"], "The formats to time.")
+SIZE = flags.DEFINE_integer("size", 4096, "N and K. An expert has half of each.")
+CPU_TIME = flags.DEFINE_boolean("cpu_time", False, "Count CPU time, for a machine that is busy.")
+
+LAYERS, EXPERTS, USED = 16, 64, 2
+
+
+def normal(*shape):
+    return jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+
+def bound(fn, *args):
+    return functools.partial(jax.jit(fn), *args)
+
+
+def check(y, expected):
+    # Two orders of summation can round an int8 activation differently.
+    if not (error := nmse(y, expected)) < 1e-3:
+        raise AssertionError(f"The result is wrong: NMSE {error:.2g}.")
+
+
+def backward(format):
+    w, x = random_qarray(format, (SIZE.value, SIZE.value)), normal(256, SIZE.value)
+    call = bound(lambda dy, w: jax.linear_transpose(lambda x: x @ w.T, x)(dy)[0], x, w)
+    check(call()[:4], x[:4] @ qjax.dequantize(w))
+    return call, bound(qjax.qmatmul, x, w)
+
+
+def scan(format):
+    size = SIZE.value
+    layers = [random_qarray(format, (size, size), seed=seed) for seed in range(LAYERS)]
+
+    def layer(x, w):
+        y = x @ w.T
+        return y * lax.rsqrt(jnp.square(y).mean())
+
+    def scanned(x, stack):
+        return lax.scan(lambda x, i: (layer(x, stack[i]), None), x, jnp.arange(LAYERS))[0]
+
+    call = bound(scanned, normal(1, size), qjax.stack(layers))
+    plain = bound(lambda x, layers: functools.reduce(layer, layers, x), normal(1, size), layers)
+    check(call(), plain())
+    return call, plain
+
+
+@functools.lru_cache(maxsize=1)
+def experts_of(format):
+    return random_qarray(format, (EXPERTS, SIZE.value // 2, SIZE.value // 2))
+
+
+def one_token(format):
+    experts, x, ids = experts_of(format), normal(1, SIZE.value // 2), [41, 7]
+    pair = [
+        qjax.from_bytes(qjax.to_bytes(experts[i]), format, shape=experts.shape[1:]) for i in ids
+    ]
+    call = bound(qjax.gather_qmatmul, x, experts, jnp.array([ids]))
+    plain = bound(lambda x, pair: [x @ w.T for w in pair], x, pair)
+    check(call()[0], np.concatenate(plain()))
+    return call, plain
+
+
+def many_tokens(format):
+    """Random routing, beside the same number of rows spread evenly and already in order."""
+    experts, x = experts_of(format), normal(256, SIZE.value // 2)
+    ids = jnp.argsort(normal(256, EXPERTS))[:, :USED]
+    call = bound(qjax.gather_qmatmul, x, experts, ids)
+    check(call()[-1, 1], qjax.dequantize(experts[ids[-1, 1]]) @ x[-1])
+    return call, bound(qjax.qmatmul, normal(EXPERTS, ids.size // EXPERTS, x.shape[1]), experts)
+
+
+CASES = (
+    ("backward, M=256", "forward", backward, [None]),
+    (f"scan over {LAYERS} `stack[i]`, M=1", "a list", scan, [None, "int8"]),
+    (f"{USED} of {EXPERTS} experts, T=1", "two products", one_token, [None, "int8"]),
+    (f"{USED} of {EXPERTS} experts, T=256", "an even batch", many_tokens, [None, "int8"]),
+)
+
+
+def main(_):
+    clock = time.process_time if CPU_TIME.value else time.perf_counter
+    print("| case | format | activations | time | beside | its time | ratio |")
+    print("| --- " * 7 + "|")
+    for format in FORMATS.value:
+        for name, rival, prepare, modes in CASES:
+            for mode in modes:
+                with qjax.options(activations=mode):
+                    timings = take_turns(dict(enumerate(prepare(format))), turn=0.03, clock=clock)
+                ours, theirs = (timing.seconds for timing in timings.values())
+                times = format_seconds(ours), rival, format_seconds(theirs), f"{ours / theirs:.2f}"
+                print("|", " | ".join([name, format, mode or "float", *times]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)
