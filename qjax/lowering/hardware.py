@@ -25,7 +25,11 @@ class Hardware(NamedTuple):
 _FAMILIES = (
     ("cuda", r"\bG?H[128]00?\b", Hardware("hopper", 32, 132)),
     ("cuda", r"\b(A[18]00|A30|G?B[23]00)\b", Hardware("nvidia_server", 32, 108)),
-    ("cuda", r"Tesla|Quadro|TITAN|GTX|RTX 20\d0\b|\bT\d+G?\b", Hardware("before_ampere", 32, 40)),
+    (
+        "cuda",
+        r"Tesla|Quadro|TITAN|GTX|RTX 20[678]0\b|\bT\d+G?\b",
+        Hardware("before_ampere", 32, 40),
+    ),
     ("cuda", "", Hardware("nvidia", 32, 84)),
     ("rocm", r"gfx1[012]\d\d|Radeon", Hardware("rdna", 32, 96)),
     ("rocm", "", Hardware("cdna", 64, 304)),

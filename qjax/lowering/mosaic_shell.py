@@ -147,11 +147,12 @@ def _tiles(
 
     def read(field: Field, position: Quads) -> jax.Array:
         chosen = word(field.name, position.start)
-        for index in range(1, DEPTH // QUAD // matrix_step.quads_per_word(format, field)):
+        for index in range(1, position.unit):
             other = word(field.name, position.start + index)
             chosen = jnp.where(position.offset == index, other, chosen)
         return chosen
 
     for start in range(0, block_k // QUAD, DEPTH // QUAD):
-        terms = matrix_step.terms_at(format, Quads(start, column >> 2), read, matrix_step.select)
+        quads = Quads(start, column >> 2, DEPTH // QUAD)
+        terms = matrix_step.terms_at(format, quads, read, matrix_step.select)
         yield weight_at(format, terms, column & 3, matrix_step.select).astype(jnp.bfloat16)

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from qjax.pallas.problem import Config, Problem, given
 
-_PROGRAMS_PER_CORE = 4  # Enough loads in flight to hide the latency of memory.
+# Rows of x that should be at work on each core. With few rows in a program it takes several
+# programs to hide the latency of memory; with many, one keeps the matrix unit busy.
+_ROWS_PER_CORE = 64
 _MIN_TERMS = 512  # Of each sum in one program. With fewer, adding up the parts costs too much.
 
 
@@ -26,7 +28,8 @@ def default_split(problem: Problem, sizes: Mapping[str, int], cores: int) -> int
     programs = problem.groups * cdiv(problem.m, sizes["block_m"]) * blocks
     # The parts pass through memory, so the more rows they have, the fewer there should be.
     most = terms // max(_MIN_TERMS, 16 * min(problem.m, sizes["block_m"]))
-    return max(1, min(cores * _PROGRAMS_PER_CORE // programs, most))
+    wanted = cores * cdiv(_ROWS_PER_CORE, sizes["block_m"])
+    return max(1, min(wanted // programs, most))
 
 
 def check_powers_of_two(backend: str, config: Config, **limits: tuple[int, int]) -> None:

@@ -1,4 +1,4 @@
-"""The backend for NVIDIA and AMD GPUs, through Pallas's Triton lowering: where, and in what sizes."""
+"""The backend for NVIDIA and AMD GPUs, through Triton: where, and in what sizes."""
 
 import dataclasses
 import importlib.util
@@ -18,23 +18,22 @@ def _tiles(block_m: int, block_k: int, num_warps: int, num_stages: int) -> Confi
 # For each family of devices, by the most rows of x that the entry is for. The families differ in
 # shared memory: 164 kB or more for a program on a server, 99 kB on other NVIDIA cards, 64 on AMD's.
 _SERVER = {16: _tiles(16, 256, 4, 3), 32: _tiles(32, 256, 4, 3), 64: _tiles(64, 128, 4, 3)}
-_SMALL = {16: _tiles(16, 256, 4, 2), 32: _tiles(32, 128, 4, 2), 64: _tiles(64, 128, 4, 2)}
 _TILES = {
     "hopper": _SERVER | {128: _tiles(128, 128, 8, 3)},
     "nvidia_server": _SERVER | {128: _tiles(128, 128, 8, 2)},
-    "nvidia": _SMALL,
-    "cdna": _SMALL,
-    "rdna": _SMALL,
+    "nvidia": {16: _tiles(16, 256, 4, 2), 32: _tiles(32, 128, 4, 2), 64: _tiles(64, 128, 4, 2)},
+    "cdna": {16: _tiles(16, 128, 4, 1), 32: _tiles(32, 128, 4, 1), 64: _tiles(64, 128, 4, 1)},
+    "rdna": {16: _tiles(16, 64, 4, 1), 32: _tiles(32, 64, 4, 1), 64: _tiles(64, 64, 4, 1)},
 }
 # Float32 products are made without the matrix unit, and take many more registers.
 _PRECISE_TILES = {16: _tiles(16, 64, 4, 2)}
 
 _LIMITS = {
+    "subgroup_size": (8, 64),
+    "num_warps": (1, 16),
     "block_m": (16, 256),
     "block_n": (16, 512),
     "block_k": (64, 512),
-    "num_warps": (1, 16),
-    "subgroup_size": (8, 64),
 }
 
 
@@ -60,7 +59,7 @@ def configure(problem: Problem, device: Device, config: Config) -> Config:
     sizes.setdefault("split_k", tiling.default_split(problem, sizes, gpu.cores))
     defaults = {name: sizes[name] for name in (*_LIMITS, "split_k", "num_stages")}
     config = with_defaults("triton", config, **defaults)
-    tiling.check_powers_of_two("triton", config, **dict(reversed(_LIMITS.items())))
+    tiling.check_powers_of_two("triton", config, **_LIMITS)
     return config
 
 
@@ -76,7 +75,7 @@ def candidates(problem: Problem, device: Device) -> Iterable[Config]:
         {"block_n": sizes["block_n"] * 2, "num_warps": sizes["num_warps"] * 2},
         {"block_n": sizes["block_n"] // 2, "num_warps": sizes["num_warps"] // 2},
         {"num_stages": sizes["num_stages"] + 1},
-        {"num_stages": sizes["num_stages"] - 1},
+        {"num_stages": max(1, sizes["num_stages"] - 1)},
     ]
     if problem.m > sizes["block_m"]:
         changes += [{"block_m": sizes["block_m"] * 2, "block_k": k} for k in (64, 128)]

@@ -9,7 +9,7 @@ Loads past an edge repeat the last tile or word, and meet zeros in x. Stores are
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,22 @@ from qjax.formats.field import QUAD, Field
 from qjax.formats.layout import TILE
 from qjax.lowering.tiling import cdiv
 from qjax.pallas import matrix_step
-from qjax.pallas.matrix_step import DEPTH, Quads
+from qjax.pallas.matrix_step import DEPTH, Index, Quads
 from qjax.pallas.problem import Config, Problem, given
 
 Ref = Any
+
+
+class _Weights(NamedTuple):
+    """What the decode reads: arrays outside the kernel, and refs inside.
+
+    Attributes:
+      quads: `[1, quads in a block]`, counting up. As a vector, XLA would make it with a kernel.
+    """
+
+    words: Mapping[str, Ref]
+    tables: Sequence[Ref]
+    quads: Ref
 
 
 def product(
@@ -52,14 +64,16 @@ def product(
     share = cdiv(steps, sizes["split_k"])
     splits = cdiv(steps, share)
 
-    def kernel(x_ref: Ref, ids_ref: Ref, word_refs: Any, table_refs: Any, y_ref: Ref) -> None:
+    def kernel(x_ref: Ref, ids_ref: Ref, weights: _Weights, y_ref: Ref) -> None:
         m_block, block, part = (pl.program_id(axis) for axis in range(3))
         group, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
-        matrix = ids_ref[group]
         first = split * share
-        last = jnp.where(matrix < 0, first, jnp.minimum(first + share, steps))
-        matrix = jnp.clip(matrix, 0, problem.matrices - 1)
-        planes = functools.partial(_planes, problem, sizes, word_refs, table_refs, matrix)
+        matrix: Index = 0
+        last = jnp.minimum(first + share, steps)
+        if ids_ref is not None:
+            last = jnp.where(ids_ref[group] < 0, first, last)
+            matrix = jnp.clip(ids_ref[group], 0, problem.matrices - 1)
+        planes = functools.partial(_planes, problem, sizes, weights, matrix)
         rows = pl.ds(m_block * block_m, block_m)
 
         def store(sums: jax.Array, row: jax.Array, column: jax.Array) -> None:
@@ -89,6 +103,11 @@ def product(
             column, row = _coordinates(block_n, block_m)
             store(sums, row, block * block_n + column)
 
+    weights = _Weights(
+        dict(words),
+        [jnp.asarray(table) for table in matrix_step.large_tables(problem.format)],
+        jnp.asarray(np.arange(problem.format.block_size // QUAD, dtype=np.int32)[np.newaxis]),
+    )
     parts = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((splits, problem.groups, problem.m, columns), jnp.float32),
@@ -96,7 +115,7 @@ def product(
         compiler_params=plt.CompilerParams(sizes["num_warps"], sizes["num_stages"]),
         interpret=interpret,
         name=f"qmatmul_{problem.format.name}",
-    )(x, ids, dict(words), [jnp.asarray(t) for t in matrix_step.large_tables(problem.format)])
+    )(x, ids if problem.matrices * problem.groups > 1 else None, weights)
     return parts.sum(axis=0)
 
 
@@ -108,9 +127,8 @@ def _coordinates(rows: int, columns: int) -> tuple[jax.Array, jax.Array]:
 def _planes(
     problem: Problem,
     sizes: Mapping[str, int],
-    word_refs: Mapping[str, Ref],
-    table_refs: Sequence[Ref],
-    matrix: jax.Array,
+    weights: _Weights,
+    matrix: Index,
     n_block: jax.Array,
     k_block: jax.Array,
 ) -> Iterator[jax.Array]:
@@ -122,22 +140,25 @@ def _planes(
     tile, lane = jnp.minimum(tile, problem.n // TILE - 1), lax.rem(row, jnp.int32(TILE))
     run_quads = sizes["block_k"] // DEPTH // QUAD
     start = jnp.minimum(k_block * DEPTH + run, problem.k // QUAD // run_quads - 1) * run_quads
-    loaded: dict[tuple[str, Any], jax.Array] = {}
+    # Triton decodes in the matrix unit's own layout only what derives from loads and constants.
+    # An iota would send each plane through shared memory, so a run's place in its block is loaded.
+    start_in_block = weights.quads[0, start & format.block_size // QUAD - 1]
 
-    def read(field: Field, position: Quads) -> jax.Array:
-        key = field.name, position.offset
-        if key not in loaded:
-            word = position.start + position.offset
-            loaded[key] = word_refs[field.name][matrix, tile, word, lane]
-        return loaded[key]
+    @functools.cache
+    def load(field: Field, offset: int) -> jax.Array:
+        first = lax.div(start, jnp.int32(matrix_step.quads_per_word(format, field)))
+        first = first & field.words - 1 if field.per_row else first
+        return weights.words[field.name][matrix, tile, first + offset, lane]
 
     def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
-        for known, ref in zip(matrix_step.large_tables(format), table_refs, strict=True):
-            if known.dtype == table.dtype:  # A codebook holds integers, and levels are floats.
-                return ref[jnp.clip(index, 0, len(table) - 1)]
-        return matrix_step.select(table, index)
+        if len(table) <= matrix_step.SMALL_TABLE:
+            return matrix_step.select(table, index)
+        # The codebook is the one table of integers, and the levels the one of floats.
+        (ref,) = (ref for ref in weights.tables if ref.dtype.kind == table.dtype.kind)
+        return ref[jnp.clip(index, 0, len(table) - 1)]
 
     for offset in range(run_quads):
-        terms = matrix_step.terms_at(format, Quads(start, offset), read, lookup)
+        quads = Quads(start_in_block, offset, run_quads)
+        terms = matrix_step.terms_at(format, quads, lambda f, at: load(f, at.offset), lookup)
         for place in range(QUAD):
             yield weight_at(format, terms, place, lookup).astype(matrix_step.operand_dtype(problem))

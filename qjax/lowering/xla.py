@@ -6,6 +6,7 @@ decode. Without one, the chunk is decoded to memory and goes to `dot_general`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 
 import jax
@@ -13,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.formats import decode
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
-from qjax.lowering import hardware
+from qjax.lowering import hardware, xla_steps
 from qjax.lowering.backend import Device, check_multiple, with_defaults
 from qjax.lowering.tiling import cdiv, check_powers_of_two
 from qjax.pallas import matrix_step
@@ -40,7 +40,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:
-    fused = problem.m <= _FUSED_ROWS.get(device.platform, 0) and not problem.transposed
+    fused = _fuses(problem, device)
     weights = problem.n * problem.k
     if not fused:
         share = _SHARE_FOR_FEW if problem.m <= _FEW_ROWS else _SHARE_FOR_MANY
@@ -60,6 +60,10 @@ def configure(problem: Problem, device: Device, config: Config) -> Config:
     if config.subgroup_size:
         check_powers_of_two("xla", config, subgroup_size=(1, 128))
     return config
+
+
+def _fuses(problem: Problem, device: Device) -> bool:
+    return problem.m <= _FUSED_ROWS.get(device.platform, 0) and not problem.transposed
 
 
 def _even_part(size: int, most: int, unit: int) -> int:
@@ -95,6 +99,10 @@ def run(
     narrow = device.platform in _NARROW_DOTS and not config.subgroup_size
     dtype = matrix_step.operand_dtype(problem) if narrow else np.dtype(np.float32)
     x = matrix_step.prepare(problem, x, dtype)
+    multiply: Callable[[Problem, jax.Array, xla_steps.Words], jax.Array] = xla_steps.dot
+    if config.subgroup_size:
+        step = xla_steps.fused_multiply_add if _fuses(problem, device) else xla_steps.multiply_add
+        multiply = functools.partial(step, width=config.subgroup_size)
     # The axis of the weight that is kept and the one that is summed, as (size, size of a chunk).
     axes = (problem.n, rows), (problem.k, columns)
     (outputs, width), (terms, depth) = axes[::-1] if problem.transposed else axes
@@ -113,8 +121,8 @@ def run(
                 position = term + lax.broadcasted_iota(jnp.int32, part.shape, 1)
                 part = jnp.where(position >= step * depth, part, 0)
             row, column = (term, output) if problem.transposed else (output, term)
-            tiles = _decode_chunk(problem.format, words, matrix, (row, column), (rows, columns))
-            return sums + _multiply(part, tiles.astype(dtype), problem.transposed, config)
+            chunk = _chunk(problem.format, words, (matrix, row, column), rows, columns)
+            return sums + multiply(problem, part, chunk)
 
         sums = _loop(cdiv(terms, depth), add_chunk, jnp.zeros((problem.m, width), jnp.float32))
         return lax.dynamic_update_slice(y, sums[np.newaxis], (group, jnp.int32(0), output))
@@ -138,40 +146,20 @@ def _slice(
     return lax.dynamic_slice(array, indices, sizes, allow_negative_indices=False)
 
 
-def _lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
-    small = len(table) <= matrix_step.SMALL_TABLE
-    return (matrix_step.select if small else decode.gather)(table, index)
-
-
-def _decode_chunk(
+def _chunk(
     format: Format,
     words: Mapping[str, jax.Array],
-    matrix: jax.Array,
-    corner: tuple[jax.Array, jax.Array],
-    shape: tuple[int, int],
-) -> jax.Array:
-    """The weights `[tiles, columns, TILE]` of the given rows and columns of one matrix."""
-    tile, block = (
-        lax.div(at, jnp.int32(unit))
-        for at, unit in zip(corner, (TILE, format.block_size), strict=True)
-    )
-    tiles, blocks = shape[0] // TILE, shape[1] // format.block_size
+    corner: tuple[jax.Array, jax.Array, jax.Array],
+    rows: int,
+    columns: int,
+) -> dict[str, jax.Array]:
+    """The words of some rows and columns, from the matrix, row and column at `corner`."""
+    matrix, row, column = corner
+    tile, block = lax.div(row, np.int32(TILE)), lax.div(column, np.int32(format.block_size))
     chunk = {}
     for field in format.fields:
-        first, count = (0, 1) if field.per_row else (block * field.words, blocks)
-        part = _slice(
-            words[field.name], (matrix, tile, first, 0), (1, tiles, count * field.words, TILE)
-        )
-        chunk[field.name] = part.reshape(tiles, count, field.words, TILE)
-    terms, place = decode.split_quads(decode.decode_blocks(format, chunk, _lookup))
-    return decode.weight_at(format, terms, place, _lookup).reshape(tiles, shape[1], TILE)
-
-
-def _multiply(x: jax.Array, tiles: jax.Array, transposed: bool, config: Config) -> jax.Array:
-    """`x` times a chunk, summed over the chunk's columns, or its rows if `transposed`."""
-    weights = lax.collapse(tiles.swapaxes(0, 1), 1, 3)  # [columns, rows]
-    if not (lanes := config.subgroup_size):
-        return matrix_step.dot(x, weights, axes=(1, int(transposed)))
-    weights = matrix_step.pad_to(weights.T if transposed else weights, lanes, 1)
-    products = matrix_step.pad_to(x, lanes)[:, :, np.newaxis] * weights[np.newaxis]
-    return products.reshape(len(x), -1, lanes, weights.shape[1]).sum(axis=1).sum(axis=1)
+        first, blocks = (0, 1) if field.per_row else (block, columns // format.block_size)
+        starts = matrix, tile, first * field.words, 0
+        sizes = 1, rows // TILE, blocks * field.words, TILE
+        chunk[field.name] = _slice(words[field.name], starts, sizes)[0]
+    return chunk

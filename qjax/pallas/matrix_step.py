@@ -21,28 +21,31 @@ from qjax.pallas.problem import Problem
 DEPTH = 16  # The terms of each sum in one matrix instruction, and so the width of a tile.
 SMALL_TABLE = 16  # The most entries that `select` is worth using for.
 
-Index = jax.Array | int
+Index = Any  # An int, or an int32 array of NumPy or JAX.
 
 
 class Quads(NamedTuple):
-    """The quads `start + offset` of a row.
+    """The quads `start + offset` of a row, where `offset < unit` and `unit` divides `start`.
 
-    `start` is a multiple of some power of two that exceeds `offset`. No carry passes between
-    them, so each is divided alone, and what follows from the one that is a Python int is known
-    while tracing.
+    All counts are powers of two, so no carry passes between the two parts. Each is divided alone,
+    and what follows from the one that is a constant is known while tracing.
     """
 
     start: Index
     offset: Index
+    unit: int
 
     def over(self, quads: int) -> "Quads":
-        """The same places, counted in units of `quads`, a power of two."""
+        """The same places, counted in units of `quads`."""
         shift = quads.bit_length() - 1
-        return Quads(self.start >> shift, self.offset >> shift)
+        offset = self.offset >> shift if quads < self.unit else 0
+        return Quads(self.start >> shift, offset, max(1, self.unit >> shift))
 
     def within(self, count: int) -> Index:
-        """The remainder by `count`, a power of two."""
-        return (self.start & count - 1) + (self.offset & count - 1)
+        """The remainder by `count`."""
+        if count <= self.unit:
+            return self.offset & count - 1
+        return (self.start & count - 1) + self.offset
 
 
 def quads_per_word(format: Format, field: Field) -> int:
@@ -58,7 +61,7 @@ def terms_at(
     for field in format.fields:
         position = quads.over(quads_per_word(format, field))
         if field.per_row:
-            position = Quads(position.start & field.words - 1, position.offset & field.words - 1)
+            position = position._replace(start=position.start & field.words - 1)
         item = quads.over(field.span(format.block_size) // QUAD)
         slot = item.within(field.items_per_word(format.block_size))
         values[field.name] = field.extract(read(field, position), slot, format.block_size)
