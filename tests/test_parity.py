@@ -1,6 +1,7 @@
 """The promised numerics and the hard inputs, on each backend that runs on a CPU.
 
-Each case compiles a kernel, so the plain run takes a cross-section and `-m slow` the rest.
+Each case compiles a kernel, so the plain run takes a cross-section, and `-m slow` another.
+`qjax check --full --backends cpu xla interpret` runs nearly every combination.
 """
 
 import dataclasses
@@ -21,6 +22,7 @@ FORMATS = qjax.formats.names()
 BACKENDS = ("cpu", "xla", "interpret")
 MODES = (None, "int8")
 FEW, MANY = 5, 65  # Rows of x, for which a backend has different kernels.
+KERNELS = list(itertools.product((FEW, MANY), MODES))
 
 VALUES = [case for case in HARD_INPUTS if case.name.startswith(("random", "x_", "w_"))]
 SHAPES = [case for case in HARD_INPUTS if case not in VALUES]
@@ -29,23 +31,28 @@ CASES = {case.name: case for case in HARD_INPUTS}
 # One format for each thing that a kernel can be asked to do: high bits and a minimum, sub-scales
 # and sub-minimums, full bytes, a table, groups of 16, a scale for each row, a codebook, floats.
 VARIED = ("q5_1", "q4_k", "q8_0", "iq4_nl", "q6_k", "int4", "iq2_xs", "bf16")
+COMMON = ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q6_k")
 
 
 def param(*values, plain):
-    names = (getattr(value, "__name__", value) for value in values)
-    return pytest.param(
-        *values, id="-".join(map(str, names)), marks=() if plain else pytest.mark.slow
-    )
+    name = "-".join(str(getattr(value, "__name__", value)) for value in values)
+    return pytest.param(*values, id=name, marks=() if plain else pytest.mark.slow)
 
 
-def with_formats(*axes):
-    """Each combination of `axes`, followed by the next of the varied formats."""
-    combinations = list(itertools.product(*axes))
-    # The extra step in each lap keeps a format from always meeting the same value of an axis.
-    return [
-        (*values, VARIED[(index + index // len(VARIED)) % len(VARIED)])
-        for index, values in enumerate(combinations)
-    ]
+def nth(values, index):
+    return values[index % len(values)]
+
+
+def value_cases():
+    for index, format in enumerate(FORMATS):
+        for m, mode in KERNELS:
+            yield param(format, m, "cpu", mode, plain=(m == FEW) == (mode == nth(MODES, index)))
+        for turn, backend in enumerate(BACKENDS[1:], index):
+            m, mode = nth(KERNELS, turn)
+            yield param(format, m, backend, mode, plain=format in ("q5_1", "q6_k"))
+            if format in COMMON:
+                m, mode = nth(KERNELS[::-1], turn)
+                yield param(format, m, backend, mode, plain=False)
 
 
 def reference(raw, format, k):
@@ -78,98 +85,102 @@ def operands(case, format, dtype):
     return x, w, dense(w)
 
 
-def check(cases, format, *, m=None, dtype=jnp.float32, activations=None, **options):
+def jit(fn, backend):
+    # The interpreter's programs are long and run once: optimizing them costs more than it saves.
+    quickly = {"xla_backend_optimization_level": 0} if backend == "interpret" else None
+    return jax.jit(functools.partial(fn, backend=backend), compiler_options=quickly)
+
+
+def check(cases, format, backend, activations, *, m=None, dtype=jnp.float32, config=None):
+    options = {"activations": activations, "preferred_element_type": jnp.float32, "config": config}
+    multiply = jit(functools.partial(qjax.qmatmul, **options), backend)
     for case in cases:
         x, w, weights = operands(dataclasses.replace(case, m=m or case.m), format, dtype)
-        y = qjax.qmatmul(x, w, activations=activations, preferred_element_type="f4", **options)
         try:
-            assert_parity(y, x, weights, activations)
+            assert_parity(multiply(x, w), x, weights, activations)
         except AssertionError as error:
             error.add_note(f"The input is {case.name!r}.")
             raise
 
 
-@pytest.mark.parametrize(
-    ("format", "m", "backend", "activations"),
-    [
-        param(
-            format, m, backend, mode, plain=backend == "cpu" or (backend, m, mode, format) in some
-        )
-        for some in [with_formats(BACKENDS[1:], (FEW, MANY), MODES)]
-        for format, m, backend, mode in itertools.product(FORMATS, (FEW, MANY), BACKENDS, MODES)
-    ],
-)
+@pytest.mark.parametrize(("format", "m", "backend", "activations"), list(value_cases()))
 def test_hard_values(format, m, backend, activations):
-    check(VALUES, format, m=m, backend=backend, activations=activations)
+    check(VALUES, format, backend, activations, m=m)
 
 
 @pytest.mark.parametrize(
     ("case", "backend", "activations", "format"),
     [
-        param(case, backend, mode, format, plain=backend == "cpu" and bool(mode) == case.m % 2)
-        for case, backend, mode, format in with_formats(SHAPES, BACKENDS, MODES)
+        param(case, backend, nth(MODES, turn // 2), nth(VARIED, turn), plain=backend == "cpu")
+        for index, case in enumerate(SHAPES)
+        for turn, backend in enumerate(BACKENDS, index)
     ],
 )
 def test_hard_shapes(case, backend, activations, format):
-    check([case], format, backend=backend, activations=activations)
+    check([case], format, backend, activations)
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtype", "m", "activations", "format"),
+    ("backend", "dtype", "m", "activations"),
     [
-        param(backend, dtype, m, mode, format, plain=(m, mode) == (FEW, None) or backend == "cpu")
-        for backend, dtype, m, mode, format in with_formats(
-            BACKENDS, (jnp.bfloat16, jnp.float16), (FEW, MANY), MODES
-        )
+        param(backend, dtype, m, mode, plain=backend == "cpu")
+        for backend, dtype in itertools.product(BACKENDS, (jnp.bfloat16, jnp.float16))
+        for m, mode in [(FEW, "int8"), (MANY, None)]
     ],
 )
-def test_half_precision_x(backend, dtype, m, activations, format):
-    check(VALUES, format, m=m, dtype=dtype, backend=backend, activations=activations)
+def test_half_precision_x(backend, dtype, m, activations):
+    check(VALUES, "q4_1", backend, activations, m=m, dtype=dtype)
 
 
 @pytest.mark.parametrize(
     ("format", "activations", "backend"),
     [
-        param(format, mode, backend, plain=(format, backend) == ("int4", "cpu"))
-        for format, mode in itertools.product(FORMATS, ("int8_row", "uint8_tensor"))
-        for backend in (BACKENDS if format in ("int4", "int8") else ["cpu"])
+        param(format, mode, backend, plain=backend == "cpu")
+        for format, mode in [("int4", "int8_row"), ("int8", "uint8_tensor")]
+        for backend in BACKENDS
+    ]
+    + [
+        # These modes round x and then take the float kernel, so a format hardly matters to them.
+        param(format, nth(("int8_row", "uint8_tensor"), index), "cpu", plain=False)
+        for index, format in enumerate(COMMON)
     ],
 )
 def test_asymmetric_activations(format, activations, backend):
-    check(VALUES, format, backend=backend, activations=activations)
+    check(VALUES, format, backend, activations)
 
 
 @pytest.mark.parametrize(
     ("backend", "size", "m", "activations", "format"),
     [
-        param(backend, size, m, mode, format, plain=(m, mode) == (FEW, "int8"))
-        for backend, size, m, mode, format in with_formats(
-            BACKENDS, (8, 16, 32, 64), (FEW, MANY), MODES
+        param(backend, size, m, mode, nth(COMMON, turn), plain=(backend, m) == ("cpu", FEW))
+        for turn, (size, backend, (m, mode)) in enumerate(
+            itertools.product((8, 16, 32, 64), BACKENDS, [(FEW, "int8"), (MANY, None)])
         )
     ],
 )
 def test_subgroup_sizes(backend, size, m, activations, format):
     config = qjax.Config(subgroup_size=size)
-    check(VALUES, format, m=m, backend=backend, activations=activations, config=config)
+    # With 209 rows there are 14 tiles, of which no more than two would ever go together.
+    cases = [dataclasses.replace(case, n=250) for case in VALUES]
+    check(cases, format, backend, activations, m=m, config=config)
 
 
 @pytest.mark.parametrize(
     ("format", "backend"),
-    [
-        param(format, backend, plain=format == "q4_k")
-        for format in FORMATS
-        for backend in (BACKENDS if format in VARIED else ["cpu"])
-    ],
+    [param("q5_1", backend, plain=True) for backend in BACKENDS]
+    + [param(format, "cpu", plain=False) for format in VARIED if format != "q5_1"],
 )
 def test_the_gradient_with_very_unequal_scales(format, backend):
     x, w, weights = operands(CASES["w_unequal_scales"], format, jnp.float32)
     dy = np.random.default_rng(0).standard_normal((len(x), len(w)), np.float32)
-    gradient = jax.jit(jax.grad(lambda x, w: jnp.vdot(dy, qjax.qmatmul(x, w, backend=backend))))
-    # One block may hold nearly all of a column, so each column is held to its own norm.
-    assert_parity(gradient(x, w), dy, weights.T)
+
+    def loss(x, w, backend):
+        return jnp.vdot(dy, qjax.qmatmul(x, w, backend=backend))
+
+    assert_parity(jit(jax.grad(loss), backend)(x, w), dy, weights.T)
 
 
-@pytest.mark.parametrize("format", [param(format, plain=format in VARIED) for format in FORMATS])
+@pytest.mark.parametrize("format", [param(format, plain=format in COMMON) for format in FORMATS])
 def test_decoding_is_exact_to_the_bit(format):
     rows = np.arange(CASES["random"].n)[::-1]
     decode = jax.jit(lambda w: (qjax.dequantize(w), qjax.take(w, rows)[::-1]))

@@ -109,7 +109,7 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
             mode: _call(functools.partial(qjax.qmatmul, **options[mode]), x, copies)
             for mode in options
         }
-        calls["dense"] = _call(_dense_product, x, dense_copies)
+        calls["dense"] = _call(_dense_product(m, n, k, arguments.dtype), x, dense_copies)
         timings = _timing.take_turns(calls, rounds=_ROUNDS)
         for mode in options:
             try:
@@ -132,8 +132,13 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
             )
 
 
-def _dense_product(x: jax.Array, w: jax.Array) -> jax.Array:
-    return jnp.matmul(x, w.T)
+@functools.cache
+def _dense_product(m: int, n: int, k: int, dtype: str) -> Callable[..., jax.Array]:
+    """The faster way to write it. On a CPU, XLA runs `x @ w.T` very slowly for one row."""
+    forms = jax.jit(lambda x, w: jnp.matmul(x, w.T)), jax.jit(lambda x, w: jnp.matmul(w, x.T).T)
+    x, w = (jax.device_put(np.ones((rows, k), dtype)) for rows in (m, n))
+    timings = _timing.take_turns({form: functools.partial(form, x, w) for form in forms}, rounds=3)
+    return min(forms, key=lambda form: timings[form].seconds)
 
 
 def _call(fn: Callable[..., Any], x: jax.Array, copies: Iterator[Any]) -> Callable[[], Any]:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import gguf
 import jax
@@ -148,6 +149,7 @@ def _check(column: _Column, format: Format, backend: str) -> str:
     for case in column.cases:
         x, w = case.make(format, dtype=column.dtype)
         dense = _reference(w)
+        operands: tuple[Any, Any, Any]
         if column.backward:
             y, pull_back = jax.vjp(functools.partial(multiply, w=w), x)
             dy = np.random.default_rng(0).standard_normal(y.shape, np.float32)

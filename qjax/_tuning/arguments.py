@@ -14,9 +14,7 @@ def split_arrays(args: Sequence[Any]) -> tuple[list[Any], Callable[[Sequence[Any
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         supply = iter(arrays)
-        return tree.unflatten(
-            next(supply) if is_array else leaf
-            for leaf, is_array in zip(leaves, traced, strict=True)
-        )
+        pairs = zip(leaves, traced, strict=True)
+        return jax.tree.unflatten(tree, [next(supply) if is_array else x for x, is_array in pairs])
 
     return [leaf for leaf, is_array in zip(leaves, traced, strict=True) if is_array], rebuild

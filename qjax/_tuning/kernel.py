@@ -65,7 +65,7 @@ def autotune_kernel(
 
 def _like_first() -> Callable[[Any], None]:
     """A check that each result agrees with the first that it is given."""
-    first = []
+    first: list[Any] = []
 
     def check(result: Any) -> None:
         if not first:

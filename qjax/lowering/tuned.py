@@ -16,8 +16,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Config, Problem, given
 
@@ -98,14 +96,14 @@ def device_name(device: Device) -> str:
     if device.platform != "cpu":
         return f"{device.platform} {device.kind}"
     # JAX calls every CPU "cpu", and a config that suits two threads need not suit sixty.
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    threads = max(1, (cores or 1) // jax.local_device_count("cpu"))
-    return f"{_cpu_model()}, threads={threads}"
+    from qjax.lowering.cpu import program  # Slow to import.
+
+    return f"{_cpu_model()}, threads={program.available_threads()}"
 
 
 @functools.cache
 def _cpu_model() -> str:
-    from llvmlite import binding  # Slow to import.
+    from llvmlite import binding
 
     cpuinfo = Path("/proc/cpuinfo")
     name = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())

@@ -1,5 +1,7 @@
 """Where a product went wrong, in words."""
 
+from typing import Any
+
 import numpy as np
 
 from qjax.formats.layout import TILE
@@ -46,7 +48,7 @@ def _pattern(y: np.ndarray, wrong: np.ndarray) -> str:
     return text
 
 
-def _which(wrong: np.ndarray, noun: str) -> str:
+def _which(wrong: Any, noun: str) -> str:
     """Names the positions that are set."""
     found, size = np.flatnonzero(wrong), len(wrong)
     first, last = found[0], found[-1]

@@ -32,7 +32,7 @@ class _Parts(NamedTuple):
 
     @property
     def finite(self) -> np.ndarray:
-        return np.isfinite([self.scales, self.factors]).all(axis=(0, 1))
+        return np.logical_and.reduce(np.isfinite(self.scales) & np.isfinite(self.factors))
 
 
 class _Sweep(NamedTuple):
@@ -47,7 +47,7 @@ class _Sweep(NamedTuple):
         return np.ptp(self.scales, axis=1) > 0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Survey:
     """See the module's docstring.
 
@@ -66,6 +66,7 @@ class Survey:
     def sets_scale(self, name: str) -> bool:
         return bool(self.sweeps[name].moved.any())
 
+    @functools.cache  # noqa: B019 (`survey` keeps its results anyway)
     def choices(self, scale: float | None = None, *, octaves: float = 1.0) -> Choices:
         """Any codes, with scales of either sign within `octaves` of the nearest to `scale`."""
         target = self.unit_scales if scale is None else np.full_like(self.unit_scales, scale)
