@@ -49,16 +49,17 @@ def frozen(layer: llama.Layer) -> dict[str, list[llama.Matrix]]:
 
 
 @functools.partial(jax.jit, static_argnames=("kv_heads", "epsilon"))  # Traced once for each kind.
-def run_layer(layer: llama.Layer, adapters, x, cos, sin, kv_heads, epsilon) -> jax.Array:
+def run_layer(layer: llama.Layer, adapters, x, turns, kv_heads, epsilon) -> jax.Array:
     def project(x: jax.Array, name: str) -> jax.Array:
         down, up = adapters[name]
         return llama.project(x, frozen(layer)[name]) + x @ down.T @ up.T
 
     heads = project(llama.normalize(x, layer.attention_norm, epsilon), "query_key_value")
-    heads = heads.reshape(len(x), -1, 2 * cos.shape[-1]).swapaxes(0, 1)
-    queries, keys, values = jnp.split(heads, [len(heads) - 2 * kv_heads, len(heads) - kv_heads])
-    context = jnp.concatenate([llama.rotate(keys, cos, sin), values])
-    x += project(llama.attend(llama.rotate(queries, cos, sin), context, 0), "attention_output")
+    heads = heads.reshape(len(x), -1, turns.shape[-1])
+    turned, values = llama.rotate(heads[:, :-kv_heads], turns), heads[:, -kv_heads:]
+    queries, keys = turned[:, :-kv_heads], turned[:, -kv_heads:]
+    mixed = jax.nn.dot_product_attention(queries, keys, values, is_causal=True)
+    x += project(mixed.reshape(len(x), -1), "attention_output")
 
     gate_up = project(llama.normalize(x, layer.feed_forward_norm, epsilon), "gate_up")
     gate, up = jnp.split(gate_up, 2, axis=-1)
@@ -67,12 +68,10 @@ def run_layer(layer: llama.Layer, adapters, x, cos, sin, kv_heads, epsilon) -> j
 
 def loss(adapters: Adapters, model: llama.Llama, tokens: jax.Array) -> jax.Array:
     """The mean cross-entropy of each token, given those before it."""
-    positions = jnp.arange(len(tokens) - 1, dtype=jnp.float32)
-    angles = jnp.outer(positions, model.frequencies)[np.newaxis]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    turns = llama.new_cache(model, len(tokens)).turns[:, : len(tokens) - 1]
     x = qjax.take(model.embedding, tokens[:-1])
     for layer, own in zip(model.layers, adapters, strict=True):
-        x = run_layer(layer, own, x, cos, sin, model.kv_heads, model.epsilon)
+        x = run_layer(layer, own, x, turns, model.kv_heads, model.epsilon)
     logits = qjax.qmatmul(llama.normalize(x, model.output_norm, model.epsilon), model.output)
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
 

@@ -100,6 +100,11 @@ def resolve(x: Any, w: Any, options: tuple[Any, ...]) -> Call:
     return Call(activations, precision, dtype, request)
 
 
+def as_traced(*arguments: Any) -> Any:
+    """Arguments as `jax.jit` hands them over, even where `disable_jit` or `debug_nans` skips it."""
+    return jax.tree.map(jnp.asarray, arguments)
+
+
 def check_weights(w: Any) -> None:
     """Raises unless `w` is a QArray or floating array of at least a matrix."""
     if not isinstance(w, QArray | jax.Array):
@@ -142,7 +147,7 @@ def _check_operands(x: Any, w: Any) -> None:
 def _is_precise(precision: Any) -> bool:
     """Whether `precision`, in any form that `jnp.matmul` takes, asks for more than the default."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+        precision = jax.default_matmul_precision.value or lax.Precision.DEFAULT
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return precision != lax.DotAlgorithmPreset.DEFAULT
     if isinstance(precision, tuple) and len(precision) == 2:

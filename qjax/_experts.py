@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._call import Call, resolve, static_options
+from qjax._call import Call, as_traced, resolve, static_options
 from qjax._mesh import Placement, placement_of
 from qjax._take import as_indices, positions
 from qjax.formats.qarray import QArray, matrix_ids, single_view
@@ -50,6 +50,7 @@ def gather_qmatmul(
 def _gather_qmatmul(
     x: jax.Array, experts: QArray | jax.Array, ids: jax.Array, options: tuple[Any, ...]
 ) -> jax.Array:
+    x, experts, ids = as_traced(x, experts, ids)
     call = resolve(x, experts, options)
     if experts.ndim != 3 or ids.ndim != 2 or x.shape[:-1] not in (ids.shape, ids.shape[:1]):
         raise ValueError(

@@ -67,7 +67,7 @@ def where_jit_runs(operands: Any) -> Any:
         for leaf in jax.tree.leaves(operands)
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed
     )
-    device = next(committed, jax.config.jax_default_device)
+    device = next(committed, jax.default_device.value)
     if device is None or isinstance(device, str):
         return jax.local_devices(backend=device)[0]
     return device

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from types import EllipsisType
-from typing import cast
+from typing import Any, cast
 
 import jax
 
@@ -43,8 +43,8 @@ def options(
       tuning: whether to use the configs that tuning has found.
     """
     given = {"activations": activations, "backend": backend, "tuning": tuning}
-    changed = {name: value for name, value in given.items() if value is not ...}
-    chosen = Options(**vars(current()) | changed)
+    changed: dict[str, Any] = {name: value for name, value in given.items() if value is not ...}
+    chosen = dataclasses.replace(current(), **changed)
     check_activations(chosen.activations)
     select.check_name(chosen.backend)
     if not isinstance(chosen.tuning, bool):

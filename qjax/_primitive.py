@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from qjax._jax_private import without_varying_checks
 from qjax.formats.format import Format
@@ -18,6 +18,8 @@ from qjax.formats.layout import TILE
 from qjax.lowering import select
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Config, Problem
+
+_ASSUMED_ROWS = 256  # Of x, in choosing a config for an export that leaves their number open.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -90,6 +92,8 @@ def products_in(jaxpr: Jaxpr) -> Iterator[tuple[Request, Problem]]:
 
 def choice_for(request: Request, problem: Problem, device: Device) -> select.Choice:
     """The backend and config that run a product."""
+    if jax.export.is_symbolic_dim(problem.m):
+        problem = dataclasses.replace(problem, m=_ASSUMED_ROWS)
     return select.choose(problem, device, request.backend, request.config, tuning=request.tuning)
 
 
@@ -110,12 +114,6 @@ def _result_type(x: Any, ids: Any, *words: Any, request: Request) -> Any:
     problem = problem_of(request, x, words)
     columns = problem.k if problem.transposed else problem.n
     return x.update(shape=(problem.groups, problem.m, columns), dtype=jnp.float32, weak_type=False)
-
-
-@product_p.def_impl
-@functools.partial(jax.jit, static_argnames="request")
-def _run_eagerly(*operands: jax.Array, request: Request) -> jax.Array:
-    return product_p.bind(*operands, request=request)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -> Any:
@@ -194,11 +192,12 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
         return lax.platform_dependent(*operands, default=None, **branches)
 
     # A backend sees one device's arrays, and need not know how they vary over a mesh.
-    local = [jax.core.ShapedArray(a.shape, a.dtype) for a in ctx.avals_in]
+    local = [jax.core.ShapedArray(a.shape, a.dtype) for a in cast(Any, ctx.avals_in)]
     with without_varying_checks():
         return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=local), *operands)
 
 
+product_p.def_impl(functools.partial(xla.apply_primitive, product_p))
 ad.primitive_jvps[product_p] = _jvp
 ad.primitive_transposes[product_p] = _transpose
 batching.primitive_batchers[product_p] = _batch

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._call import Call, resolve, static_options
+from qjax._call import Call, as_traced, resolve, static_options
 from qjax._mesh import Placement, placement_of
 from qjax.formats.qarray import QArray, matrix_ids, single_view
 from qjax.pallas.problem import Config
@@ -53,6 +53,7 @@ def qmatmul(
 def _qmatmul(
     x: jax.Array, w: QArray | jax.Array, bias: jax.Array | None, options: tuple[Any, ...]
 ) -> jax.Array:
+    x, w, bias = as_traced(x, w, bias)
     call = resolve(x, w, options)
     _check_batch(x.shape, w.shape)
     x = call.prepare(x)

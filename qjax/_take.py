@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._call import check_weights
+from qjax._call import as_traced, check_weights
 from qjax._mesh import Placement, placement_of
 from qjax.formats.decode import decode_rows
 from qjax.formats.layout import TILE, tiles_for
@@ -48,6 +48,7 @@ def positions(indices: jax.Array, size: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _take(w: QArray | jax.Array, indices: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
+    w, indices = as_traced(w, indices)
     check_weights(w)
     if w.ndim != 2:
         raise ValueError(f"take reads a matrix, not weights of shape {w.shape}. Pick one: w[i].")

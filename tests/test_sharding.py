@@ -38,7 +38,8 @@ print("equal on", jax.process_count(), "processes")
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    workers = [start_python("-c", _WORKER, address, i, JAX_NUM_CPU_DEVICES="2") for i in range(2)]
+    environment = {"JAX_NUM_CPU_DEVICES": "2", "no_grpc_proxy": "127.0.0.1"}
+    workers = [start_python("-c", _WORKER, address, i, **environment) for i in range(2)]
     try:
         for worker in workers:
             assert "equal on 2 processes" in output_of(worker)

@@ -210,8 +210,23 @@ def test_export_needs_nothing_from_this_process(platforms):
     assert_close(exported.call(X, w), X @ dense.T)
 
 
+def test_export_for_any_number_of_rows():
+    w, dense = weights((N, K))
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, t, {K}"), np.float32)
+    exported = jax.export.export(jax.jit(qjax.qmatmul), platforms=["cpu", "cuda"])(rows, w)
+    for x in normal(1, 1, K), normal(2, 7, K):
+        assert_close(exported.call(x, w), x @ dense.T)
+
+
+def test_jaxs_debugging_modes():
+    w, dense = weights((N, K))
+    with jax.disable_jit():
+        assert_close(qjax.qmatmul(X, w, bias=1.0), X @ dense.T + 1)
+    with jax.debug_nans(), pytest.raises(FloatingPointError):
+        qjax.qmatmul(np.where(X > 1, np.nan, X), w)
+
+
 def test_an_export_is_serialized_with_its_gradient():
-    pytest.importorskip("flatbuffers")
     w, dense = weights((N, K))
     data = jax.export.export(jax.jit(qjax.qmatmul))(X, w).serialize(vjp_order=1)
     call = jax.export.deserialize(data).call

@@ -66,9 +66,7 @@ class QArray:
     __slots__ = ("_index", "_structure", "_words")
     __array_ufunc__ = None  # Makes NumPy's operators defer to ours.
 
-    def __init__(
-        self, structure: Structure, words: Mapping[str, Any], index: Any | None = None
-    ) -> None:
+    def __init__(self, structure: Structure, words: Mapping[str, Any], index: Any = None) -> None:
         self._structure = structure
         # Each field as [*index.shape, *indexed axes, *visible axes, tiles, words along K, TILE].
         self._words = {field.name: words[field.name] for field in structure.format.fields}
