@@ -42,15 +42,17 @@ def quantize(
         raise ValueError(
             f"{format.name} declares no quantizer. Give its Format one, or use qjax.from_bytes."
         )
+    if isinstance(weights, QArray) and weights._structure.spec:
+        weights = dequantize(weights)
     if not isinstance(weights, QArray):
-        weights = _refuse_gradient(_as_floats(weights))
+        weights = _refuse_gradient(_gathered(_as_floats(weights)))
     if weights.ndim < 2:
         raise ValueError(
             f"Weights must be [..., N, K], not {weights.shape}. A single row is (1, K)."
         )
     registry.check_row_length(format, weights.shape[-1])
     if importance is not None:
-        importance = _refuse_gradient(_as_importance(importance, weights.shape))
+        importance = _refuse_gradient(_gathered(_as_importance(importance, weights.shape)))
     result, largest = _quantize(weights, importance, format)
     if not isinstance(largest, jax.core.Tracer) and not float(largest) <= _SAFE_MAGNITUDE:
         _check_representable(weights, result)
@@ -66,6 +68,8 @@ def fake_quantize(
     weights = _as_floats(weights)
     constant, importance = lax.stop_gradient((weights, importance))
     rounded = dequantize(quantize(constant, format, importance=importance), weights.dtype)
+    if any((sharding := jax.typeof(weights).sharding).spec):
+        rounded = jax.reshard(rounded, sharding)
     return _straight_through(weights, rounded)
 
 
@@ -101,6 +105,12 @@ def _as_floats(weights: ArrayLike) -> jax.Array:
             "qjax.from_bytes if they are quantized already."
         )
     return array
+
+
+def _gathered(array: jax.Array) -> jax.Array:
+    """`array`, no longer split over explicit mesh axes, which chunks would cut across."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
 
 
 def _as_importance(importance: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -175,20 +185,28 @@ def _quantize(
         # Short runs first, which XLA fuses with the loads.
         return words, abs(extreme(jnp.append(extreme(blocks.reshape(-1, 32), axis=1), largest))[0])
 
-    blocks = -(-k // format.block_size)
+    words, largest = _blank(weights, format, total)
+    if total:
+        state = words, largest
+        words, largest = lax.fori_loop(jnp.int32(0), jnp.int32(chunks), quantize_chunk, state)
+    words = {name: a.reshape(*leading, tiles, *a.shape[1:]) for name, a in words.items()}
+    return QArray(structure, words), largest
+
+
+def _blank(
+    weights: jax.Array | QArray, format: Format, tiles: int
+) -> tuple[dict[str, jax.Array], jax.Array]:
+    """Zeros for each field of `tiles` tiles, and for the largest magnitude."""
+    # An empty sum: a zero that lies on the weights' mesh, and under shard_map varies as they do.
+    zero = jax.tree.leaves(weights)[0].ravel()[:0].astype(jnp.float32).sum()
+    blocks = -(-weights.shape[-1] // format.block_size)
     words = {
-        field.name: jnp.zeros(
-            (total, (1 if field.per_row else blocks) * field.words, TILE), field.dtype
+        field.name: jnp.broadcast_to(
+            zero.astype(field.dtype), (tiles, (1 if field.per_row else blocks) * field.words, TILE)
         )
         for field in format.fields
     }
-    largest = jnp.float32(0)
-    if total:
-        words, largest = lax.fori_loop(
-            jnp.int32(0), jnp.int32(chunks), quantize_chunk, (words, largest)
-        )
-    words = {name: a.reshape(*leading, tiles, *a.shape[1:]) for name, a in words.items()}
-    return QArray(structure, words), largest
+    return words, zero
 
 
 def _dense_rows(weights: jax.Array, matrix: jax.Array, tile: jax.Array) -> jax.Array:
@@ -196,11 +214,15 @@ def _dense_rows(weights: jax.Array, matrix: jax.Array, tile: jax.Array) -> jax.A
     *_, n, k = weights.shape
     row = (tile[:, np.newaxis] * TILE + jnp.arange(TILE, dtype=jnp.int32)[np.newaxis]).ravel()
     index = matrix.repeat(TILE) * n + row
+    # On a CPU, XLA would widen the whole of a bfloat16 array to slice it, so it is sliced as
+    # integers. The barrier keeps that view in the loop, where it copies nothing.
+    weights, index = lax.optimization_barrier((weights, index))
+    bits = weights.reshape(-1, k).view(f"uint{8 * weights.dtype.itemsize}")
     if n % TILE == 0:  # A slice is faster than a gather.
-        rows = lax.dynamic_slice_in_dim(weights.reshape(-1, k), index[0], len(index))
-        return rows.astype(jnp.float32)
-    rows = _take(weights.reshape(-1, k), index).astype(jnp.float32)
-    return jnp.where(row[:, np.newaxis] < n, rows, 0)
+        bits = lax.dynamic_slice_in_dim(bits, index[0], len(index))
+    else:
+        bits = jnp.where(row[:, np.newaxis] < n, _take(bits, index), 0)
+    return bits.view(weights.dtype).astype(jnp.float32)
 
 
 def _stored_rows(weights: QArray, matrix: jax.Array, tile: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ IN_GROUP, IN_BLOCK = 0, 1  # The axes to reduce.
 _LEAST_IMPORTANCE = 1e-8
 # Looping over parts keeps the transpositions out of the arithmetic, which they would make scalar.
 _PARTS = 4
+_LONGEST_PRODUCT = 32  # Beyond this, XLA stops vectorizing it.
 
 Values = dict[str, jax.Array]  # Of a format's fields, by name.
 
@@ -49,8 +50,12 @@ def map_groups(
 
 
 def total(values: jax.Array) -> jax.Array:
-    """Each group's sum. As a product it is faster on a CPU, where it leaves `values` vectorized."""
-    return jnp.tensordot(np.ones((1, len(values)), np.float32), values, 1, precision="highest")
+    """Each group's sum. As products it is faster on a CPU, where it leaves `values` vectorized."""
+    while len(values) > 1:
+        ones = np.ones(min(len(values), _LONGEST_PRODUCT), np.float32)
+        terms = values.reshape(len(ones), -1, *values.shape[1:])
+        values = jnp.tensordot(ones, terms, 1, precision="highest")
+    return values
 
 
 def extreme(values: jax.Array, axis: int | tuple[int, ...] = IN_GROUP) -> jax.Array:

@@ -19,9 +19,9 @@ def _unfused(value: jax.Array) -> jax.Array:
     return jnp.where(value == value, value, jnp.nan)
 
 
-def _divide(value: jax.Array, constant: float) -> jax.Array:
-    """A true division, where XLA would multiply by a rounded reciprocal."""
-    return _unfused(value / lax.optimization_barrier(np.float32(constant)))
+def _divide(values: jax.Array, divisor: jax.Array | float) -> jax.Array:
+    """A true division. XLA would multiply by the reciprocal of a divisor that it sees repeated."""
+    return _unfused(values / jnp.where(values == 0, 1.0, jnp.float32(divisor)))
 
 
 def _round_half_away(value: jax.Array) -> jax.Array:
@@ -107,9 +107,7 @@ class PerRow:
 
     def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
         scale = _divide(_largest_magnitude(weights, (1, 2)), self.zero - 1)
-        # If the divisor were plainly the same along the row, XLA would multiply by its reciprocal.
-        divisor = jnp.where((scale == 0) | (weights == 0), 1.0, scale)
-        codes = _round_half_away(clamp(weights / divisor, -self.zero, self.zero - 1))
+        codes = _round_half_away(clamp(_divide(weights, scale), -self.zero, self.zero - 1))
         return {"scale": lax.bitcast_convert_type(scale, jnp.int32), "codes": codes + self.zero}
 
 

@@ -1,0 +1,72 @@
+"""What the formats should give, by code that shares nothing with qjax: gguf, NumPy and ggml."""
+
+import gguf
+import numpy as np
+import pytest
+
+from benchmarks import ggml
+
+# Weights and bytes in a block.
+BLOCKS = {
+    "q4_0": (32, 18),
+    "q4_1": (32, 20),
+    "q5_0": (32, 22),
+    "q5_1": (32, 24),
+    "q8_0": (32, 34),
+    "q1_0": (128, 18),
+    "q2_0": (64, 18),
+    "q2_k": (256, 84),
+    "q3_k": (256, 110),
+    "q4_k": (256, 144),
+    "q5_k": (256, 176),
+    "q6_k": (256, 210),
+    "iq4_nl": (32, 18),
+    "iq4_xs": (256, 136),
+    "mxfp4": (32, 17),
+    "nvfp4": (64, 36),
+    "iq1_s": (256, 50),
+    "iq1_m": (256, 56),
+    "iq2_xxs": (256, 66),
+    "iq2_xs": (256, 74),
+    "iq2_s": (256, 82),
+    "iq3_xxs": (256, 98),
+    "iq3_s": (256, 110),
+    "tq1_0": (256, 54),
+    "tq2_0": (256, 66),
+}
+
+needs_ggml = pytest.mark.skipif(not ggml.available(), reason=ggml.MISSING)
+
+
+def dequantize(raw, format):
+    """float32 `[..., K]` from a block format's uint8 `[..., row bytes]`."""
+    with np.errstate(all="ignore"):
+        if format not in ("q1_0", "q2_0"):  # The gguf package lacks these two.
+            return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[format.upper()])
+        blocks = raw.reshape(-1, 18)
+        d = blocks[:, :2].copy().view(np.float16).astype(np.float32)
+        bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+        levels = 2 * bits - 1 if format == "q1_0" else bits[:, ::2] + 2 * bits[:, 1::2] - 1
+        return (d * levels).reshape(*raw.shape[:-1], -1)
+
+
+def quantize(weights, format):
+    """ggml's bytes, for the formats whose quantizers the gguf package has."""
+    return gguf.quants.quantize(weights, gguf.GGMLQuantizationType[format.upper()])
+
+
+def assert_same_bits(actual, expected):
+    """Zeros must have the same sign, but any NaN equals any NaN."""
+    actual, expected = (
+        np.where(np.isnan(values), np.float32("nan"), values) for values in (actual, expected)
+    )
+    np.testing.assert_array_equal(actual, expected, strict=True)
+    np.testing.assert_array_equal(np.signbit(actual), np.signbit(expected))
+
+
+def relative_error(approximation, weights, importance=None):
+    """The weighted squared error, as a fraction of that of all zeros."""
+    weights = np.asarray(weights, np.float64)
+    importance = 1 if importance is None else np.asarray(importance, np.float64)
+    squares = (np.asarray(approximation, np.float64) - weights) ** 2
+    return (importance * squares).sum() / (importance * weights**2).sum()
