@@ -52,6 +52,10 @@ def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
             lanes //= 2
     else:
         tile_m, weight_bytes = (registers.count - 4) // vectors, 4
+    if problem.format.codebook is not None and problem.m <= tile_m:
+        lanes = (
+            registers.lanes
+        )  # With more, a block's code outgrows the CPU's cache of decoded ops.
     return {
         "tile_m": min(tile_m, 8),
         "subgroup_size": lanes,

@@ -52,13 +52,13 @@ def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
     return _lookup_p.bind(index, table=Table(table.tobytes(), table.dtype))
 
 
-def plain_lookup_bytes(words: jax.Array, *, table: tuple[int, ...]) -> jax.Array:
+def _plain_lookup_bytes(words: jax.Array, *, table: tuple[int, ...]) -> jax.Array:
     entries = np.resize(np.asarray(table, np.int32), 16)
     found = [lookup(entries, words >> shift & 0xF) << shift for shift in range(0, 32, 8)]
     return functools.reduce(lax.bitwise_or, found)
 
 
-_lookup_bytes_p = _primitive("qjax_lookup_bytes", plain_lookup_bytes, lambda words, table: words)
+_lookup_bytes_p = _primitive("qjax_lookup_bytes", _plain_lookup_bytes, lambda words, table: words)
 
 
 def lookup_bytes(table: tuple[int, ...], words: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ import jax
 from qjax.lowering import row_lanes
 from qjax.lowering.backend import Device
 from qjax.lowering.cpu import machine, product, program
+from qjax.lowering.cpu.targets import Target
 from qjax.pallas.problem import Config, Problem
 
 
@@ -32,10 +33,12 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return obstacle(device)
 
 
+def registers_of(target: Target) -> row_lanes.Registers:
+    return row_lanes.Registers(target.lanes, target.registers, target.sums_pairs)
+
+
 def configure(problem: Problem, device: Device, config: Config) -> Config:
-    target = machine.host().target
-    registers = row_lanes.Registers(target.lanes, target.registers, target.sums_pairs)
-    threads = program.available_threads()
+    registers, threads = registers_of(machine.host().target), program.available_threads()
     return row_lanes.configure("cpu", problem, registers, config, num_threads=threads)
 
 

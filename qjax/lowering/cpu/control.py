@@ -1,5 +1,6 @@
 """Rules for loops, branches, calls, scratch memory and the grid."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,11 @@ def _call(site: Site, *operands: Value, jaxpr: Any, **_: Any) -> list[Array]:
 @rule("closed_call", "custom_jvp_call", "custom_vjp_call")
 def _custom_call(site: Site, *operands: Value, call_jaxpr: Any, **_: Any) -> list[Array]:
     return _call(site, *operands, jaxpr=call_jaxpr)
+
+
+@rule("qjax_unrolled")
+def _unrolled(site: Site, x: Array) -> Array:
+    return dataclasses.replace(x, unrolled=True)
 
 
 @rule("run_scoped")

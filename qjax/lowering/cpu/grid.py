@@ -10,10 +10,11 @@ from qjax._jax_private import BlockedOperand, PallasCall
 
 # Imported for the rules that they register.
 from qjax.lowering.cpu import (  # noqa: F401
-    bytewise,
+    byte_dot,
     control,
     dot,
     elementwise,
+    lookups,
     maths,
     reductions,
     refs,

@@ -124,6 +124,14 @@ class Builder:
         mask = constant(lanes, "i32") if any(lanes) else splat(0, "i32", len(lanes))
         return Vector(self.pure(f"shufflevector {a}, {other}, {mask}"), a.element, len(lanes))
 
+    def resize(self, a: Vector, width: int) -> Vector:
+        """`a`, cut or repeated. Intrinsics take only whole registers."""
+        return self.shuffle(a, [lane % a.width for lane in range(width)])
+
+    def as_integers(self, a: Vector, bits: int) -> Vector:
+        """The same register, seen as integers of another width."""
+        return self.cast("bitcast", a, f"i{bits}", a.width * int(a.element[1:]) // bits)
+
     def broadcast(self, scalar: Vector, width: int) -> Vector:
         if scalar.name.startswith("splat"):
             return scalar._replace(width=width)

@@ -73,10 +73,11 @@ def build(stages: Sequence[Stage], threads: int, target: Target) -> Program:
         ]
         arena_bytes, widest = max(arena_bytes, needed), max(widest, len(tasks) - earlier)
     threads = max(1, min(threads, widest))
+    plan = f"ptr @tasks, i64 {len(tasks)}, i64 {threads - 1}, i64 {arena_bytes}"
     ir = f"""%Task = type {{ ptr, i64, i64, i64 }}
 {module}
 @tasks = internal constant [{len(tasks)} x %Task] [{", ".join(tasks)}]
-@plan = internal constant %Task {{ ptr @tasks, i64 {len(tasks)}, i64 {threads - 1}, i64 {arena_bytes} }}
+@plan = internal constant {{ ptr, i64, i64, i64 }} {{ {plan} }}
 declare ptr @qjax_handle(ptr, ptr)
 define ptr @{runtime.ENTRY}(ptr %frame) {{
   %error = call ptr @qjax_handle(ptr %frame, ptr @plan)

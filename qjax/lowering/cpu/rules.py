@@ -18,7 +18,16 @@ _LONGEST_CHAIN = 48  # Recipes nest, and Python's stack is finite.
 
 
 class Unsupported(NotImplementedError):
-    """Raised by a rule for a use of its primitive that it cannot compile."""
+    """Raised by a rule, with the reason, for a use of its primitive that it cannot compile."""
+
+    primitive = ""
+    line = ""
+
+    def __str__(self) -> str:
+        return (
+            f"qjax cannot compile `{self.primitive}` for the CPU, at {self.line}: {self.args[0]}. "
+            "Rewrite that line, or pass interpret=True to run the kernel in Pallas's interpreter."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +81,9 @@ def evaluate(
     """Emits a jaxpr. `overwritten` are the buffers that are written while its results live."""
     # Constants come with a closed jaxpr, unless they are passed as its first arguments.
     inputs = [*jaxpr.constvars, *jaxpr.invars]
-    closed = [constant(c, jaxpr.consts[i], inputs[i].aval) for i in range(len(inputs) - len(arguments))]
+    closed = [
+        constant(c, jaxpr.consts[i], inputs[i].aval) for i in range(len(inputs) - len(arguments))
+    ]
     values: dict[Any, Any] = dict(zip(inputs, [*closed, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
@@ -111,12 +122,11 @@ def _apply(site: Site, operands: Sequence[Value]) -> Sequence[Any]:
             if (dtype := atom.aval.dtype.name) not in numbers.ELEMENTS:  # type: ignore[attr-defined]
                 raise Unsupported(f"it works on {dtype}")
         results = RULES[name](site, *operands, **equation.params)
-    except Unsupported as reason:
-        raise NotImplementedError(
-            f"qjax cannot compile `{name}` for the CPU, at "
-            f"{source_info_util.summarize(equation.source_info)}: {reason}. Rewrite that line, or "
-            "pass interpret=True to run the kernel in Pallas's interpreter."
-        ) from None
+    except Unsupported as error:
+        # Within a function of jax.numpy there is no line of the user's, but its caller has one.
+        error.primitive = error.primitive or name
+        error.line = error.line or source_info_util.summarize(equation.source_info)
+        raise
     return results if equation.primitive.multiple_results else [results]
 
 

@@ -1,77 +1,15 @@
-"""Rules for qjax's own primitives, which stand for instructions that work on bytes."""
+"""The rule for `byte_dot`, in whichever instructions the CPU has for it."""
 
-import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from qjax.lowering.cpu.arrays import Array, Buffer, Context
-from qjax.lowering.cpu.elementwise import map_vectors
-from qjax.lowering.cpu.ir import Builder, Vector, constant, like, splat
-from qjax.lowering.cpu.rules import Site, inline, rule
-from qjax.pallas import primitives
+from qjax.lowering.cpu.ir import Builder, Vector, like, splat
+from qjax.lowering.cpu.rules import Site, rule
 
 _NIBBLES = 0x0F0F0F0F
 _SIGN_BITS = -0x7F7F7F80  # 0x80808080
-
-
-def _as(b: Builder, vector: Vector, bits: int) -> Vector:
-    """The same register, seen as integers of another width."""
-    total = vector.width * int(vector.element[1:])
-    return b.cast("bitcast", vector, f"i{bits}", total // bits)
-
-
-def _resized(b: Builder, vector: Vector, width: int) -> Vector:
-    """Intrinsics take whole registers, so a short vector is repeated, and cut again after."""
-    return b.shuffle(vector, [lane % vector.width for lane in range(width)])
-
-
-@rule("qjax_lookup")
-def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
-    b, values = site.c.b, table.values
-    pointer, element = b.module.table(values), "float" if values.dtype.kind == "f" else "i32"
-
-    def gather(places: Vector) -> Vector:
-        if (key := ("lookup", pointer, places)) not in b.known:
-            # Through memory: faster than extracting lanes, and on many CPUs than a gather.
-            spill = b.allocate(4 * places.width)
-            clamped = b.intrinsic("umin", places, splat(len(values) - 1, "i32", places.width))
-            b.statement(f"store volatile {clamped}, ptr {spill}, align 4")
-            entries = []
-            for lane in range(places.width):
-                place = b.ordered(f"load volatile i32, ptr {b.offset(spill, 4 * lane)}")
-                place = b.pure(f"zext i32 {place} to i64")
-                address = b.pure(f"getelementptr {element}, ptr {pointer}, i64 {place}")
-                entries.append(b.pure(f"load {element}, ptr {address}"))
-            b.known[key] = b.assemble(entries, element)
-        return b.known[key]
-
-    return map_vectors(site, gather, index)
-
-
-@rule("qjax_lookup_bytes")
-def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
-    b, target = site.c.b, site.c.target
-    if not (function := target.byte_lookup):
-        return inline(site.c, functools.partial(primitives.plain_lookup_bytes, table=table), words)
-    entries = constant(np.resize(np.resize(table, 16), 4 * target.lanes).tolist(), "i8")
-
-    def look_up(vector: Vector) -> Vector:
-        if vector.width > target.lanes:
-            parts = [look_up(b.shuffle(vector, [lane])) for lane in range(vector.width)]
-            return b.assemble([b.scalar(part) for part in parts], "i32")
-        found = b.call(function, entries, entries, _as(b, _resized(b, vector, target.lanes), 8))
-        return _resized(b, _as(b, found, 32), vector.width)
-
-    return map_vectors(site, look_up, words)
-
-
-@rule("qjax_unrolled")
-def _unrolled(site: Site, x: Array) -> Array:
-    return dataclasses.replace(x, unrolled=True)
 
 
 class _ByteDot:
@@ -92,11 +30,11 @@ class _ByteDot:
 
     def _weights(self, name: str, *position: int) -> Vector:
         vector = self._operands[name].at((self._scale, *position), self.width(position[-1]))
-        return _resized(self.c.b, vector, self.c.target.lanes)
+        return self.c.b.resize(vector, self.c.target.lanes)
 
     def _word(self, name: str, row: int, *position: int) -> Vector:
         operand, b = self._operands[name], self.c.b
-        word = _as(b, operand.at((row, self._scale, *position, 0), operand.shape[-1]), 32)
+        word = b.as_integers(operand.at((row, self._scale, *position, 0), operand.shape[-1]), 32)
         return b.broadcast(word, self.c.target.lanes)
 
     def codes(self, group: int, quad: int, start: int) -> Vector:
@@ -130,17 +68,19 @@ def _terms_by_pairs(dot: _ByteDot, run_length: int, wide: bool) -> Terms:
                 if wide:
                     codes = b.binary("and", b.binary("lshr", codes, shift), _NIBBLES)
                 x = dot.x(row, group, quad)
-                total = b.call(target.pair_dot, halves, _as(b, codes, 8), _as(b, x, 8))
+                total = b.call(
+                    target.pair_dot, halves, b.as_integers(codes, 8), b.as_integers(x, 8)
+                )
                 if (key := ((row, start), shift)) in sums:
                     total = b.binary("add", sums[key], total)
                 elif dot.has_offsets and shift == shifts[0]:
-                    total = b.binary("add", _as(b, dot.offsets(row, group, run), 16), total)
+                    total = b.binary("add", b.as_integers(dot.offsets(row, group, run), 16), total)
                 sums[key] = c.pin(total)
         for (cell, shift), total in sums.items():
             factor = like(halves, 1 << shift)
             if dot.has_sub:
                 low_halves = [lane & ~1 for lane in range(halves.width)]
-                sub = b.shuffle(_as(b, dot.sub(group, cell[1]), 16), low_halves)
+                sub = b.shuffle(b.as_integers(dot.sub(group, cell[1]), 16), low_halves)
                 factor = b.binary("shl", sub, shift)
             yield cell, b.call(target.pair_sum, words, total, factor)
 
@@ -163,12 +103,16 @@ def _terms_by_quads(dot: _ByteDot, run_length: int, wide: bool) -> Terms:
         if not target.quad_dot:
             return _portable_quad_dot(b, total, codes, x)
         codes = b.binary("xor", codes, _SIGN_BITS) if flip else codes
-        return c.pin(b.call(target.quad_dot, total, total, _as(b, codes, 8), _as(b, x, 8)))
+        return c.pin(
+            b.call(target.quad_dot, total, total, b.as_integers(codes, 8), b.as_integers(x, 8))
+        )
 
     def offset(row: int, group: int) -> Vector:
         total = splat(0, "i32", 1)
         for run in range(dot.quads // run_length if dot.has_offsets and not flip else 0):
-            pair = b.cast("sext", _as(b, b.shuffle(dot.offsets(row, group, run), [0]), 16), "i32")
+            pair = b.cast(
+                "sext", b.as_integers(b.shuffle(dot.offsets(row, group, run), [0]), 16), "i32"
+            )
             for half in range(2):
                 total = b.binary("add", total, b.shuffle(pair, [half]))
         return b.broadcast(b.binary("shl", total, 4 * wide), target.lanes)
@@ -195,5 +139,5 @@ def _byte_dot(
         for cell, term in terms(dot, run_length, wide):
             totals[cell] = c.pin(b.binary("add", totals[cell], term)) if cell in totals else term
         for (row, start), total in totals.items():
-            result.store((row, scale, start), _resized(b, total, dot.width(start)))
+            result.store((row, scale, start), b.resize(total, dot.width(start)))
     return result.read()

@@ -1,0 +1,49 @@
+"""Users' Pallas kernels: compiled by qjax, beside Pallas's interpreter and plain jitted `jnp`.
+
+python -m benchmarks.kernels
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app
+from jax.experimental import pallas as pl
+
+import qjax
+from benchmarks import example_kernels
+from qjax._timing import format_seconds, take_turns
+
+# Each grid has 512 blocks.
+CASES = {
+    "add": (jnp.add, [(1 << 21,), (1 << 21,)]),
+    "matmul": (jnp.matmul, [(1024, 1024), (1024, 1024)]),
+    "softmax": (jax.nn.softmax, [(4096, 1024)]),
+    "rms_norm": (example_kernels.normalize, [(4096, 1024), (1024,)]),
+}
+
+
+def main(_):
+    print("| kernel | compiled | speed / interpreter | speed / `jnp` |\n| --- | --- | --- | --- |")
+    random = np.random.default_rng(0)
+    for name, (plain, shapes) in CASES.items():
+        operands = [jnp.asarray(random.standard_normal(shape, np.float32)) for shape in shapes]
+        kernel = example_kernels.KERNELS[name]
+        functions = {
+            "compiled": functools.partial(kernel, qjax.pallas_call),
+            "interpreted": functools.partial(
+                kernel, functools.partial(pl.pallas_call, interpret=True)
+            ),
+            "jnp": plain,
+        }
+        calls = {key: functools.partial(jax.jit(f), *operands) for key, f in functions.items()}
+        for call in calls.values():
+            np.testing.assert_allclose(call(), calls["jnp"](), rtol=1e-4, atol=1e-3)
+        compiled, interpreted, in_jnp = (t.seconds for t in take_turns(calls, rounds=5).values())
+        ratios = f"{interpreted / compiled:.0f}x | {in_jnp / compiled:.2f}x"
+        print(f"| {name} | {format_seconds(compiled)} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,285 @@
+"""qjax's CPU kernels beside ggml's, built for the same CPU, in one process and taking turns.
+
+    GGML_LIB=.../llama_cpp/lib python -m benchmarks.matmul [--suite=...] [--formats=q4_0,q4_k]
+
+Suites:
+  formats  int8 activations, every format, against the better of ggml's plain and repacked weights
+  small    a chain of small matrices within one jit, against the same chain in ggml
+  float    float activations, against dense float32 `jnp.matmul`
+  rows     time against M, and against the size of the weights
+"""
+
+import contextlib
+import functools
+import itertools
+import statistics
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app, flags
+from jax.experimental import pallas as pl
+
+import qjax
+from benchmarks import ggml
+from qjax._timing import copies_to_outgrow_cache, format_seconds, take_turns
+from qjax.lowering.cpu.machine import cores
+
+GGML_FORMATS = [
+    name for name in qjax.formats.names() if name not in ("int8", "int4", "bf16", "f16")
+]
+
+_SUITES = flags.DEFINE_list("suite", ["formats", "small", "float", "rows"], "What to measure.")
+_FORMATS = flags.DEFINE_list("formats", GGML_FORMATS, "The formats to measure.")
+_SHAPES = flags.DEFINE_list("shapes", ["4096x4096", "14336x4096"], "N x K, for `formats`.")
+_ROWS = flags.DEFINE_list("rows", ["1", "8", "256"], "M, for `formats`.")
+_ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns that each rival takes.")
+_PLOT = flags.DEFINE_string("plot", None, "A file for a picture of the `formats` table.")
+
+THREADS = cores()
+_ATTEMPTS = 4
+_LEAST_SPEEDUP = 1.3  # Of ggml's threads over one. With less, something else was using a core.
+_DISTINCT_ROWS = 64  # ggml's IQ quantizers are slow, so a matrix repeats these.
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@functools.cache
+def _quantized_rows(format, k):
+    return ggml.quantize(normal(_DISTINCT_ROWS, k, seed=1) / np.float32(np.sqrt(k)), format)
+
+
+class Weights:
+    """Normal weights, as ggml quantizes them."""
+
+    def __init__(self, format, n, k):
+        self.format, self.n, self.k = format, n, k
+        self.raw = np.tile(_quantized_rows(format, k), (n // _DISTINCT_ROWS, 1))
+        self.qarray = qjax.from_bytes(self.raw, format, shape=(n, k))
+
+    def copies(self, count):
+        return [jax.tree.map(jnp.copy, self.qarray) for _ in range(count)]
+
+    def times(self, x):
+        """`x @ w.T` in float64, by ggml's decoding."""
+        rows = ggml.dequantize(self.raw[:_DISTINCT_ROWS], self.format).astype(np.float64)
+        return np.tile(x @ rows.T, (1, self.n // _DISTINCT_ROWS))
+
+
+def check(y, expected, limit):
+    if not (error := qjax.testing.nmse(y, expected)) <= limit:
+        raise AssertionError(f"NMSE {error:.1e} is over {limit:.0e}: no point in timing this.")
+
+
+def in_sequence(multiply, x, weights):
+    """A call that multiplies x by each of `weights`, one after another as a model does."""
+
+    @jax.jit
+    def run(x, weights):
+        for w in weights:
+            y = multiply(x, w)
+            x = x.at[0, 0].add(0 * y[0, 0])  # Or XLA would run them side by side.
+        return y, x
+
+    return functools.partial(run, jnp.asarray(x), weights)
+
+
+int8_qmatmul = functools.partial(qjax.qmatmul, activations="int8")
+
+
+def race(calls):
+    timings = take_turns(calls, rounds=_ROUNDS.value, turn=0.02, warm_up=0.1)
+    return {name: timing.seconds for name, timing in timings.items()}
+
+
+@functools.cache
+def _gauge():
+    """A compute-bound product in ggml, on all threads and on one."""
+    raws, x = [Weights("q4_0", 2048, 4096).raw], normal(16, 4096)
+    return {threads: ggml.MulMat(raws, "q4_0", x, threads=threads) for threads in {1, THREADS}}
+
+
+def machine_is_quiet():
+    timings = take_turns(_gauge(), rounds=1, turn=0.02, warm_up=0.03)
+    return THREADS == 1 or timings[1].seconds / timings[THREADS].seconds >= _LEAST_SPEEDUP
+
+
+def race_when_quiet(calls):
+    for _ in range(_ATTEMPTS):
+        if machine_is_quiet():
+            seconds = race(calls)
+            if machine_is_quiet():
+                return seconds
+        time.sleep(1)
+    raise RuntimeError("The machine stays busy. Stop other work and run this again.")
+
+
+def race_ggml(ours, raws, format, x, expected, *, chain=False, limit=5e-4, **others):
+    """Seconds for "qjax", for "ggml" at its best, and for `others`."""
+    with contextlib.ExitStack() as stack:
+        peers = {}
+        for repack in False, True:
+            with contextlib.suppress(ggml.NoRepackedKernelError):
+                graph = ggml.MulMat(raws, format, x, threads=THREADS, repack=repack, chain=chain)
+                peers[repack] = stack.enter_context(graph)
+                graph()
+                check(graph.result(), expected, limit)
+        seconds = race_when_quiet({"qjax": ours, **peers, **others})
+    return seconds | {"ggml": min(seconds[repack] for repack in peers)}
+
+
+@functools.cache
+def reading():
+    """A call that only reads memory, and how many bytes: the ceiling at M = 1."""
+
+    def kernel(x_ref, y_ref):
+        def merge(row, total):
+            return total | x_ref[:, row]
+
+        y_ref[...] = jax.lax.fori_loop(0, 1024, merge, jnp.zeros(y_ref.shape, jnp.int32))
+
+    # Four streams a thread keep more loads in flight than one.
+    x = jnp.ones((1024, 4, 1024, 16), jnp.int32)
+    call = qjax.pallas_call(
+        kernel,
+        jax.ShapeDtypeStruct((1024, 4, 16), jnp.int32),
+        grid=(1024,),
+        in_specs=[pl.BlockSpec((None, 4, 1024, 16), lambda i: (i, 0, 0, 0))],
+        out_specs=pl.BlockSpec((None, 4, 16), lambda i: (i, 0, 0)),
+    )
+    return functools.partial(call, x), x.nbytes
+
+
+def table(*headings):
+    print("\n| " + " | ".join(headings) + " |\n" + "| --- " * len(headings) + "|")
+    return lambda *cells: print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def measure_format(weights, m):
+    """Speed relative to ggml, and what is printed beside it."""
+    # Many rows of x keep the CPU busy enough that it does not matter where the weights are.
+    count = copies_to_outgrow_cache(weights.raw.nbytes) if m <= 8 else 1
+    x = normal(m, weights.k)
+    expected = weights.times(x)
+    ours = in_sequence(int8_qmatmul, x, weights.copies(count))
+    check(ours()[0], expected, 1e-4)
+    read, read_bytes = reading()
+    others = {"read": read} if m == 1 else {}
+    seconds = race_ggml(ours, [weights.raw] * count, weights.format, x, expected, **others)
+    each = seconds["qjax"] / count
+    if m == 1:
+        rate = weights.qarray.nbytes / each
+        note = f"{rate / 1e9:.0f} GB/s, {rate * seconds['read'] / read_bytes:.0%}"
+    else:
+        note = f"{2 * m * weights.n * weights.k / each / 1e9:.0f} GOP/s"
+    return seconds["ggml"] / seconds["qjax"], note
+
+
+def formats():
+    """Percentages are of the read bandwidth in the same turns."""
+    rows, ratios = list(map(int, _ROWS.value)), {}
+    for shape in _SHAPES.value:
+        add_row = table(shape, *(f"M={m}" for m in rows))
+        for format in _FORMATS.value:
+            weights = Weights(format, *map(int, shape.split("x")))
+            results = [measure_format(weights, m) for m in rows]
+            ratios[shape, format] = [ratio for ratio, _ in results]
+            add_row(format, *(f"{ratio:.2f}x ({note})" for ratio, note in results))
+        columns = list(zip(*(ratios[shape, format] for format in _FORMATS.value), strict=True))
+        for name, summary in ("geometric mean", statistics.geometric_mean), ("worst", min):
+            add_row(f"**{name}**", *(f"**{summary(column):.2f}x**" for column in columns))
+    if _PLOT.value:
+        plot(ratios, rows)
+
+
+def plot(ratios, rows):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    axes, shape = figure.subplots(), _SHAPES.value[0]
+    for column, m in enumerate(rows):
+        places = np.arange(len(_FORMATS.value)) + 0.8 * (column + 0.5) / len(rows) - 0.4
+        heights = [ratios[shape, format][column] for format in _FORMATS.value]
+        axes.bar(places, heights, 0.8 / len(rows), label=f"M={m}")
+    axes.axhline(1, color="black", linewidth=1)
+    axes.set_xticks(range(len(_FORMATS.value)), _FORMATS.value, rotation=60)
+    axes.set(ylabel="speed relative to ggml", title=f"int8 activations, {shape}")
+    axes.legend()
+    figure.savefig(_PLOT.value, dpi=90)
+
+
+def small():
+    add_row = table("chain of 64, M=1", "format", "a product", "speed / ggml")
+    chains = {"576x576": [(576, 576)], "1536x576, 576x1536": [(1536, 576), (576, 1536)]}
+    for (name, shapes), format in itertools.product(chains.items(), ("q4_0", "q5_0", "q8_0")):
+        links = [Weights(format, n, k) for n, k in shapes] * (64 // len(shapes))
+        x = normal(1, 576)
+        expected = functools.reduce(lambda x, link: link.times(x), links, x)
+        run = jax.jit(lambda x, ws: functools.reduce(int8_qmatmul, ws, x))
+        ours = functools.partial(run, jnp.asarray(x), [link.copies(1)[0] for link in links])
+        limit = 1e-4 * len(links) * 4  # Each link adds its rounding error, and amplifies the rest.
+        check(ours(), expected, limit)
+        raws = [link.raw for link in links]
+        seconds = race_ggml(ours, raws, format, x, expected, chain=True, limit=limit)
+        each = format_seconds(seconds["qjax"] / len(links))
+        add_row(name, format, each, f"{seconds['ggml'] / seconds['qjax']:.2f}x")
+
+
+def floats():
+    add_row = table("float activations, 4096x4096", "M=1, speed / dense", "M=256, speed / dense")
+    dense = [jnp.asarray(normal(4096, 4096, seed=seed)) for seed in range(2)]
+    for format in _FORMATS.value:
+        weights, ratios = Weights(format, 4096, 4096), []
+        for m in 1, 256:
+            count = copies_to_outgrow_cache(weights.raw.nbytes) if m == 1 else 1
+            x = normal(m, 4096)
+            ours = in_sequence(qjax.qmatmul, x, weights.copies(count))
+            check(ours()[0], weights.times(x), 1e-10)
+            # Dense gets the better of its two layouts.
+            rivals = {
+                "[K, N]": in_sequence(jnp.matmul, x, dense[:count]),
+                "[N, K]": in_sequence(lambda x, w: x @ w.T, x, dense[:count]),
+            }
+            seconds = race_when_quiet({"qjax": ours, **rivals})
+            best = min(seconds[name] for name in rivals) / len(dense[:count])
+            ratios.append(f"{best / (seconds['qjax'] / count):.2f}x")
+        add_row(format, *ratios)
+
+
+def rows():
+    def costs(cases):
+        """Seconds, and temporary bytes, of each (M, N) with Q4_K weights that no cache holds."""
+        calls, counts, temporaries = {}, {}, {}
+        for n, group in itertools.groupby(cases, key=lambda case: case[1]):
+            weights = Weights("q4_k", n, 4096)
+            copies = weights.copies(copies_to_outgrow_cache(weights.raw.nbytes))
+            for m, _ in group:
+                x, counts[m, n] = normal(m, 4096), len(copies) if m <= 64 else 1
+                calls[m, n] = in_sequence(int8_qmatmul, x, copies[: counts[m, n]])
+                check(calls[m, n]()[0], weights.times(x), 1e-4)
+                compiled = jax.jit(int8_qmatmul).lower(x, weights.qarray).compile()
+                temporaries[m, n] = compiled.memory_analysis().temp_size_in_bytes
+        seconds = race_when_quiet(calls)
+        return {case: (seconds[case] / counts[case], temporaries[case]) for case in calls}
+
+    add_row = table("q4_k, K=4096: M", "N", "time", "temporary memory")
+    sizes = [*range(1, 10), 16, 17, 32, 33, 64, 65, 128, 256, 257, 512, 2560]
+    for (m, n), (seconds, size) in costs(
+        [*((m, 4096) for m in sizes), (1, 40960), (256, 40960)]
+    ).items():
+        add_row(str(m), str(n), format_seconds(seconds), f"{size / 1e3:.0f} kB")
+
+
+def main(_):
+    if not ggml.available():
+        raise app.UsageError(f"This benchmark {ggml.MISSING}.")
+    print(f"jax {jax.__version__}, {THREADS} threads")
+    for suite in _SUITES.value:
+        {"formats": formats, "small": small, "float": floats, "rows": rows}[suite]()
+
+
+if __name__ == "__main__":
+    app.run(main)

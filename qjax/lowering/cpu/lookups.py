@@ -1,0 +1,72 @@
+"""Rules for reading constant tables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qjax.lowering.cpu.arrays import Array
+from qjax.lowering.cpu.elementwise import map_vectors
+from qjax.lowering.cpu.ir import Builder, Vector, constant, like
+from qjax.lowering.cpu.rules import Site, rule
+from qjax.pallas import primitives
+
+
+@rule("qjax_lookup")
+def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
+    """A load for each lane, which beats the gather instructions of many CPUs."""
+    c, b, values = site.c, site.c.b, table.values
+    pointer, element = b.module.table(values), "float" if values.dtype.kind == "f" else "i32"
+
+    def clamped(places: Vector) -> Vector:
+        return b.intrinsic("umin", places, like(places, len(values) - 1))
+
+    # Lanes leave a register faster through memory than by extraction, provided that they are
+    # stored well before they are loaded. `volatile` keeps LLVM from undoing that.
+    spills: dict[Vector, str] = {}
+    if c.unrolls(index):
+        for position, width in c.sweep(index.shape):
+            if (places := index.at(position, width)) not in spills:
+                spills[places] = b.allocate(4 * width)
+                b.statement(f"store volatile {clamped(places)}, ptr {spills[places]}, align 4")
+
+    def entry(places: Vector, lane: int) -> str:
+        if places in spills:
+            place = b.pure(f"load volatile i32, ptr {b.offset(spills[places], 4 * lane)}")
+        else:
+            place = b.pure(f"extractelement {clamped(places)}, i32 {lane}")
+        wide = b.pure(f"zext i32 {place} to i64")
+        address = b.pure(f"getelementptr {element}, ptr {pointer}, i64 {wide}")
+        return b.pure(f"load {element}, ptr {address}")
+
+    def gather(places: Vector) -> Vector:
+        return b.assemble([entry(places, lane) for lane in range(places.width)], element)
+
+    return map_vectors(site, gather, index)
+
+
+def _by_selection(b: Builder, table: Sequence[int], codes: Vector) -> Vector:
+    """Each bit of the codes halves the entries that remain."""
+    remaining = [like(codes, entry) for entry in table]
+    for bit in range(4):
+        is_set = b.compare("ne", b.binary("and", codes, 1 << bit), 0)
+        remaining = [
+            b.select(is_set, odd, even)
+            for even, odd in zip(remaining[::2], remaining[1::2], strict=True)
+        ]
+    return remaining[0]
+
+
+@rule("qjax_lookup_bytes")
+def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
+    b, target = site.c.b, site.c.target
+    sixteen = np.resize(table, 16).tolist()
+    entries = constant(sixteen * (target.lanes // 4), "i8")
+
+    def look_up(vector: Vector) -> Vector:
+        if not target.byte_lookup or vector.width > target.lanes:
+            return b.as_integers(_by_selection(b, sixteen, b.as_integers(vector, 8)), 32)
+        codes = b.as_integers(b.resize(vector, target.lanes), 8)
+        found = b.call(target.byte_lookup, entries, entries, codes)
+        return b.resize(b.as_integers(found, 32), vector.width)
+
+    return map_vectors(site, look_up, words)

@@ -1,0 +1,117 @@
+"""How compiled kernels live inside XLA: the FFI structs, threads, reuse and memory."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import qjax
+from qjax.lowering.cpu import runtime, xla_ffi
+from qjax.testing import assert_parity, random_qarray
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def test_the_structs_are_as_in_jaxlibs_header():
+    if not (compiler := shutil.which("c++")):
+        pytest.skip("needs a C++ compiler to read the header")
+    facts = [
+        f"offsetof(XLA_FFI_{struct}, {member}) == {offset}"
+        for struct, members in xla_ffi.OFFSETS.items()
+        for member, offset in members.items()
+    ]
+    facts += [
+        f"XLA_FFI_API_MAJOR == {xla_ffi.API_VERSION['major']}",
+        f"XLA_FFI_API_MINOR >= {xla_ffi.API_VERSION['minor']}",
+        f"XLA_FFI_Extension_Metadata == {xla_ffi.METADATA_EXTENSION}",
+    ]
+    source = '#include "xla/ffi/api/c_api.h"\n' + "".join(f"static_assert({f});\n" for f in facts)
+    command = [compiler, "-std=c++17", "-fpermissive", "-fsyntax-only", "-xc++", "-"]
+    result = subprocess.run(
+        [*command, f"-I{jax.ffi.include_dir()}"], input=source, text=True, capture_output=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_kernel_is_compiled_once_for_a_shape_and_config():
+    w, x = random_qarray("q4_0", (48, 96)), normal(2, 96)
+    before = len(runtime._registered)
+    for scale in 1.0, 2.0, 3.0:
+        jax.jit(lambda x, w, scale=scale: qjax.qmatmul(x * scale, w, backend="cpu"))(x, w)
+    assert len(runtime._registered) == before + 1
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        qjax.Config(num_threads=1),
+        qjax.Config(num_threads=1000, block_n=10**6 * 16, block_k=32),
+        qjax.Config(block_m=1, block_n=48, subgroup_size=4),
+        qjax.Config(block_m=7, tile_m=3, block_k=96, subgroup_size=32),
+        qjax.Config(tile_m=16, subgroup_size=8),
+    ],
+    ids=str,
+)
+def test_any_config_gives_the_product(config):
+    w, x = random_qarray("q5_1", (96, 288)), normal(19, 288)
+    y = qjax.qmatmul(x, w, activations="int8", backend="cpu", config=config)
+    assert_parity(y, x, w, activations="int8")
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (qjax.Config(num_warps=4), "no use for num_warps"),
+        (qjax.Config(subgroup_size=12), "subgroup_size among"),
+        (qjax.Config(tile_m=1000), "at most 16"),
+        (qjax.Config(block_n=20), "multiple of 16"),
+        (qjax.Config(block_k=48), "multiple of 32"),
+    ],
+    ids=str,
+)
+def test_a_config_that_cannot_be_honoured_is_refused(config, words):
+    with pytest.raises(ValueError, match=words):
+        qjax.qmatmul(normal(1, 64), random_qarray("q4_0", (16, 64)), backend="cpu", config=config)
+
+
+def test_callers_that_compete_for_helpers_each_get_their_own_result():
+    w = random_qarray("q4_0", (1024, 512))
+
+    @jax.jit
+    def many(xs, w):
+        return lax.map(lambda x: qjax.qmatmul(x, w, activations="int8", backend="cpu"), xs)
+
+    inputs = [normal(300, 512, seed=seed) for seed in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda xs: np.asarray(many(xs, w)), inputs))
+    for xs, ys in zip(inputs, results, strict=True):
+        assert_parity(ys, xs, w, activations="int8")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_does_not_grow_over_100_000_calls():
+    def resident_bytes():
+        with open("/proc/self/statm") as statistics:
+            return int(statistics.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    @jax.jit
+    def calls(count, x, w):
+        def step(_, x):
+            return jnp.tanh(qjax.qmatmul(x, w, activations="int8", backend="cpu"))
+
+        return lax.fori_loop(0, count, step, x)
+
+    w, x = random_qarray("q4_0", (512, 512)), normal(512)
+    calls(2000, x, w).block_until_ready()
+    before = resident_bytes()
+    calls(100_000, x, w).block_until_ready()
+    assert resident_bytes() - before < 1 << 20  # The smallest allocation a call would be 3 MB.

@@ -1,0 +1,241 @@
+"""The code made for other CPUs than this one.
+
+Arm code runs under qemu. For x86 extensions that this CPU may lack, the assembly must hold the
+instructions, and the arithmetic is checked with each intrinsic written out in plain IR.
+"""
+
+import dataclasses
+import platform
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+import qjax
+from qjax.lowering import cpu, row_lanes
+from qjax.lowering.cpu import machine, product, runtime, targets
+from qjax.lowering.cpu.machine import Machine
+from qjax.pallas.problem import Problem
+from qjax.testing import assert_parity, random_qarray
+
+X86 = "x86_64-unknown-linux-gnu"
+ARM = "aarch64-unknown-linux-gnu"
+
+# Between them: narrow and wide codes, offsets, sub-scales, minimums, both tables, and floats.
+CASES = [("q4_0", 1, True), ("q8_0", 9, True), ("iq4_xs", 2, True), ("q4_1", 9, False)]
+SLOW_CASES = [("q6_k", 9, True), ("q4_k", 1, True), ("iq2_xxs", 1, True), ("nvfp4", 3, False)]
+cases = pytest.mark.parametrize(
+    "case",
+    [*CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)],
+    ids=lambda case: "-".join(map(str, case)),
+)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _all_of_llvm():
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine.host()
+
+
+class Product:
+    """A small product, compiled with a target's default config."""
+
+    def __init__(self, case, target):
+        format, m, self.int8 = case
+        self.w = random_qarray(format, (288, 512))
+        self.x = np.random.default_rng(0).normal(size=(m, 512)).astype(np.float32)
+        self.problem = Problem(
+            format=self.w.format,
+            matrices=1,
+            groups=1,
+            m=m,
+            n=len(self.w),
+            k=512,
+            dtype=self.x.dtype,
+            int8=self.int8,
+        )
+        config = row_lanes.configure("cpu", self.problem, cpu.registers_of(target), qjax.Config())
+        self.tiling = row_lanes.tiling_for(self.problem, config)
+        self.program = product.compile_product(self.problem, self.tiling, 2, target)
+
+    def check(self, run):
+        """`run` maps the program's operands to its results."""
+        words = {name: array[np.newaxis] for name, array in self.w._words.items()}
+        y = row_lanes.run(
+            self.problem,
+            self.tiling,
+            lambda *operands: run(*jax.tree.leaves(operands))[-1],
+            jnp.asarray(self.x[np.newaxis]),
+            jnp.zeros(1, jnp.int32),
+            words,
+        )
+        # Against the rounded x, the result is as exact as a float32 product.
+        x = rounded(self.x, self.w.format.block_size) if self.int8 else self.x
+        assert_parity(y[0], x, self.w)
+
+
+def rounded(x, block_size):
+    blocks = x.reshape(-1, block_size)
+    peak = np.abs(blocks).max(axis=1, keepdims=True)
+    return (np.rint(blocks * (127 / peak)) * (peak / 127)).reshape(x.shape)
+
+
+def machine_for(triple, target, cpu="generic"):
+    return Machine(triple, cpu, ",".join(f"+{name}" for name in target.features), target)
+
+
+@pytest.mark.parametrize(
+    ("triple", "target", "patterns"),
+    [
+        (X86, targets.AVX2, [r"vpmaddubsw.*ymm", r"vpmaddwd.*ymm", r"vpshufb.*ymm"]),
+        (X86, targets.AVX_VNNI, [r"\{vex\}\s+vpdpbusd.*ymm", r"vpshufb.*ymm"]),
+        (X86, targets.AVX512, [r"vpmaddubsw.*zmm", r"vpmaddwd.*zmm", r"vpshufb.*zmm"]),
+        (X86, targets.AVX512_VNNI, [r"vpdpbusd.*zmm", r"vpshufb.*zmm"]),
+        (ARM, targets.NEON, [r"sdot\s", r"tbl\s"]),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_the_assembly_holds_the_instructions(triple, target, patterns):
+    assembly = machine_for(triple, target).assembly(Product(("iq4_nl", 1, True), target).program.ir)
+    assert [pattern for pattern in patterns if not re.search(pattern, assembly)] == []
+
+
+def sums_of_products(a, b, run, count):
+    """IR for `%sum`: the int32 sums of each `run` products. An operand is (name, type, extension)."""
+    wide, lines = f"<{run * count} x i32>", []
+    for number, (name, element, extension) in enumerate((a, b)):
+        lines.append(f"%w{number} = {extension} <{run * count} x {element}> {name} to {wide}")
+    lines.append(f"%p = mul {wide} %w0, %w1")
+    total = "zeroinitializer"
+    for place in range(run):
+        mask = ", ".join(f"i32 {run * lane + place}" for lane in range(count))
+        lines.append(
+            f"%s{place} = shufflevector {wide} %p, {wide} poison, <{count} x i32> <{mask}>"
+        )
+        name = "%sum" if place == run - 1 else f"%t{place}"
+        lines.append(f"{name} = add <{count} x i32> {total}, %s{place}")
+        total = name
+    return "\n".join(lines)
+
+
+def plain_definitions(lanes):
+    """Each x86 intrinsic as Intel's manual defines it, by its role in a `Target`."""
+    words, halves, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
+    sums = f"<{2 * lanes} x i32>"
+    unsigned, signed = ("%a", "i8", "zext"), ("%b", "i8", "sext")
+    picks = "\n".join(
+        f"""%i{n} = extractelement {bytes_} %b, i32 {n}
+        %k{n} = and i8 %i{n}, 15
+        %j{n} = add i8 %k{n}, {n // 16 * 16}
+        %e{n} = extractelement {bytes_} %a, i8 %j{n}
+        %r{n + 1} = insertelement {bytes_} {f"%r{n}" if n else "poison"}, i8 %e{n}, i32 {n}"""
+        for n in range(4 * lanes)
+    )
+    return {
+        "quad_dot": f"""{words} @quad_dot({words} %c, {bytes_} %a, {bytes_} %b) {{
+            {sums_of_products(unsigned, signed, 4, lanes)}
+            %r = add {words} %c, %sum
+            ret {words} %r }}""",
+        "pair_dot": f"""{halves} @pair_dot({bytes_} %a, {bytes_} %b) {{
+            {sums_of_products(unsigned, signed, 2, 2 * lanes)}
+            %low = call {sums} @llvm.smax({sums} %sum, {sums} splat (i32 -32768))
+            %fits = call {sums} @llvm.smin({sums} %low, {sums} splat (i32 32767))
+            %r = trunc {sums} %fits to {halves}
+            ret {halves} %r }}""",
+        "pair_sum": f"""{words} @pair_sum({halves} %a, {halves} %b) {{
+            {sums_of_products(("%a", "i16", "sext"), ("%b", "i16", "sext"), 2, lanes)}
+            ret {words} %sum }}""",
+        "byte_lookup": f"""{bytes_} @byte_lookup({bytes_} %a, {bytes_} %b) {{
+            {picks}
+            %zeroed = icmp slt {bytes_} %b, zeroinitializer
+            %r = select <{4 * lanes} x i1> %zeroed, {bytes_} zeroinitializer, {bytes_} %r{4 * lanes}
+            ret {bytes_} %r }}""",
+    }
+
+
+@cases
+@pytest.mark.parametrize(
+    "target", [targets.AVX_VNNI, targets.AVX512, targets.AVX512_VNNI], ids=lambda t: t.name
+)
+def test_x86_arithmetic_with_plain_ir_for_the_intrinsics(target, case):
+    small = Product(case, dataclasses.replace(target, register_class=None, converts_float16=False))
+    ir = small.program.ir
+    for role, definition in plain_definitions(target.lanes).items():
+        if intrinsic := getattr(target, role):
+            ir = re.sub(rf"declare .*@{re.escape(intrinsic)}\(.*", "", ir)
+            ir = ir.replace(f"@{intrinsic}(", f"@{role}(") + f"\ndefine internal {definition}"
+    assert "llvm.x86" not in ir
+    small.check(dataclasses.replace(small.program, ir=ir))
+
+
+@pytest.fixture
+def baseline_cpu(monkeypatch):
+    """Makes the host pass for the oldest CPU of its family."""
+    oldest = {"x86_64": "x86-64"}.get(platform.machine(), "generic")
+    baseline = machine_for(machine.host().triple, targets.PORTABLE, oldest)
+    monkeypatch.setattr(machine, "host", lambda: baseline)
+
+
+@cases
+def test_portable_code(case, baseline_cpu):
+    small = Product(case, targets.PORTABLE)
+    small.check(small.program)
+
+
+def test_portable_float16_conversions_are_exact(baseline_cpu):
+    def convert(x, dtype):
+        def kernel(x_ref, y_ref):
+            y_ref[...] = x_ref[...].astype(dtype)
+
+        return np.asarray(qjax.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, dtype))(x))
+
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(over="ignore", invalid="ignore"):
+        singles = halves.astype(np.float32)
+        np.testing.assert_array_equal(convert(halves, np.float32), singles)
+        ties = (singles[1:] + singles[:-1]) / 2
+        x = np.concatenate([singles, ties, ties * 1.0001, ties * 0.9999, np.float32([65520, 1e9])])
+        np.testing.assert_array_equal(convert(x, np.float16), x.astype(np.float16))
+
+
+@pytest.fixture(scope="module")
+def run_on_arm(tmp_path_factory):
+    compiler, qemu = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    if not compiler or not qemu:
+        pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
+    folder = tmp_path_factory.mktemp("arm")
+    source = Path(__file__).with_name("ffi_host.cc")
+    include = f"-I{jax.ffi.include_dir()}"
+    subprocess.run([compiler, "-fpermissive", "-w", include, "-c", source], cwd=folder, check=True)
+
+    def run(arm, program, *operands):
+        (folder / "runtime.o").write_bytes(arm.object_code(runtime.runtime_ir(ARM)))
+        (folder / "program.o").write_bytes(arm.object_code(program.ir))
+        objects = ["ffi_host.o", "runtime.o", "program.o"]
+        subprocess.run([compiler, "-static", "-pthread", *objects], cwd=folder, check=True)
+        buffers = [*operands, *(np.zeros(r.shape, r.dtype) for r in program.results)]
+        files = [folder / f"{number}.bin" for number in range(len(buffers))]
+        for file, buffer in zip(files, buffers, strict=True):
+            np.asarray(buffer).tofile(file)
+        subprocess.run(
+            [qemu, "-cpu", "max", "a.out", str(len(operands)), *files], cwd=folder, check=True
+        )
+        y = program.results[-2]
+        return [np.fromfile(files[-2], y.dtype).reshape(y.shape)]
+
+    return run
+
+
+@pytest.mark.slow
+@cases
+@pytest.mark.parametrize("target", [targets.NEON, targets.PORTABLE], ids=lambda t: t.name)
+def test_arm_under_qemu(run_on_arm, target, case):
+    small = Product(case, target)
+    small.check(lambda *operands: run_on_arm(machine_for(ARM, target), small.program, *operands))
