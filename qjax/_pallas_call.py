@@ -27,7 +27,7 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
 def _bind(function: Callable[..., Any], *arguments: Any) -> Any:
     traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
     flat = _kernels_p.bind(*jax.tree.leaves(arguments), jaxpr=traced)
-    return jax.tree.structure(results).unflatten(flat)
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 
 # Runs a jaxpr whose `pallas_call`s are compiled by qjax if it is lowered for a CPU.

@@ -108,7 +108,7 @@ def test_the_assembly_holds_the_instructions(triple, target, patterns):
 
 
 def sums_of_products(a, b, run, count):
-    """IR for `%sum`: the int32 sums of each `run` products. An operand is (name, type, extension)."""
+    """IR for `%sum`, the sums of each `run` products. An operand is (name, type, extension)."""
     wide, lines = f"<{run * count} x i32>", []
     for number, (name, element, extension) in enumerate((a, b)):
         lines.append(f"%w{number} = {extension} <{run * count} x {element}> {name} to {wide}")

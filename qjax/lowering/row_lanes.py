@@ -78,8 +78,8 @@ def configure(
         )
     if config.tile_m and config.tile_m > _MOST_TILE_ROWS:
         raise ValueError(
-            f"The {backend} backend needs a tile_m of at most {_MOST_TILE_ROWS}, since a tile lives "
-            f"in registers, not {config.tile_m}."
+            f"The {backend} backend needs a tile_m of at most {_MOST_TILE_ROWS}, since a tile "
+            f"lives in registers, not {config.tile_m}."
         )
     check_multiple(backend, config, "block_n", TILE, "rows are stored in tiles")
     check_multiple(backend, config, "block_k", problem.format.block_size, "the format's block")

@@ -101,7 +101,7 @@ def _prepared(problem: Problem, tiling: Tiling, step: Step, launch: Launch, x: j
         in_specs=[pl.BlockSpec((None, tiling.tile_m, problem.k), lambda g, i: (g, i, 0))],
         out_specs=[spec((problem.blocks, *part.shape)) for part in parts],
     )
-    return structure.unflatten(call(x))
+    return jax.tree.unflatten(structure, call(x))
 
 
 def product(
@@ -201,7 +201,7 @@ def _decode_by_panels(
 
             def multiply(tile: jax.Array, subgroup: jax.Array) -> None:
                 def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
-                    decoded = structure.unflatten([ref[subgroup, block] for ref in panel])
+                    decoded = jax.tree.unflatten(structure, [ref[subgroup, block] for ref in panel])
                     return step.accumulate(total, inputs(tile, first + block), decoded)
 
                 totals[tile, subgroup] = lax.fori_loop(

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ _PREFETCH_WEIGHTS = 128  # How far ahead along each row of a tile.
 _GRAIN = 1 << 15  # Multiply-adds that take about as long as handing them to another thread.
 
 
-def operand_types(problem: Problem, tiling: Tiling) -> tuple[jax.ShapeDtypeStruct, ...]:
+def operand_types(problem: Problem, tiling: Tiling) -> tuple[Any, Any, Any]:
     """The types of (x, ids, words) as the kernels take them."""
     rows = tiling.padded_m
     shape = (

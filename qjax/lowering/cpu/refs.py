@@ -18,25 +18,37 @@ def _select(ref: Buffer, tree: Any, operands: Sequence[Array]) -> Buffer:
     if steps is None:
         raise Unsupported("it reshapes or bitcasts a ref")
     for step in steps:
-        offset, shape, strides = ref.offset, [], []
+        starts, shape, strides = [], [], []
         for item, size, stride in zip(step, ref.shape, ref.strides, strict=True):
-            start, reach = item, 1
             if isinstance(item, pl.Slice):
-                if isinstance(item.size, Array):
-                    raise Unsupported("the size of a slice is not a constant")
-                start, reach = item.start, (item.size - 1) * item.stride + 1
-                shape.append(int(item.size))
-                strides.append(stride * int(item.stride))
-            if reach > size:
-                raise Unsupported(f"it takes {reach} elements of an axis of {size}")
-            if isinstance(start, Array) and start.shape:
-                raise Unsupported("it indexes with an array; use integers and pl.ds")
-            first = start.as_index() if isinstance(start, Array) else int(start)
-            if not isinstance(item, pl.Slice):
-                first = _from_the_end(ref, first, size)
-            offset += indices.clamp(ref.c.b, first, 0, size - max(int(reach), 1)) * stride
+                length, spacing, start = _length(item, size), int(item.stride), _index(item.start)
+                last_start = size - 1 - max(0, length - 1) * spacing
+                shape.append(length)
+                strides.append(stride * spacing)
+            else:
+                start, last_start = _from_the_end(ref, _index(item), size), size - 1
+            starts.append(indices.clamp(ref.c.b, start, 0, max(0, last_start)))
+        if 0 in ref.shape and 0 not in shape:
+            raise Unsupported("it indexes an empty ref")
+        offset = ref.offset + indices.weighted_sum(starts, ref.strides)
         ref = dataclasses.replace(ref, offset=offset, shape=(*shape,), strides=(*strides,))
     return ref
+
+
+def _length(item: Any, size: int) -> int:
+    if isinstance(item.size, Array):
+        raise Unsupported("the size of a slice is not a constant")
+    if (reach := (item.size - 1) * item.stride + 1) > size:
+        raise Unsupported(f"it spans {reach} elements of an axis of {size}")
+    return int(item.size)
+
+
+def _index(value: Any) -> indices.Index:
+    if not isinstance(value, Array):
+        return int(value)
+    if value.shape:
+        raise Unsupported("it indexes with an array; use integers and pl.ds")
+    return value.as_index()
 
 
 def _from_the_end(ref: Buffer, index: indices.Index, size: int) -> indices.Index:
