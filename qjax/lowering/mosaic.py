@@ -14,6 +14,7 @@ from qjax.pallas import matrix_step
 from qjax.pallas.problem import Config, Problem, given
 
 _OLDEST_JAX = (0, 11, 2)
+_LONGEST_AXIS = 65535  # Of a CUDA grid, after the first.
 
 # By the most rows of x that the entry is for.
 _TILES = {
@@ -35,6 +36,8 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return "exported programs hold only plain StableHLO"
     if matrix_step.large_tables(problem.format):
         return f"{problem.format.name} is decoded through a table, and Mosaic GPU has no gather"
+    if max(problem.groups, tiling.cdiv(problem.n, _LIMITS["block_n"][0])) > _LONGEST_AXIS:
+        return f"{problem.groups} products with {problem.n} rows each do not fit in its grid"
     if problem.precise:
         return "it multiplies in bfloat16, which is less than the precision asked for"
     return None

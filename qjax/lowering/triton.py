@@ -23,7 +23,7 @@ _TILES = {
     "nvidia_server": _SERVER | {128: _tiles(128, 128, 8, 2)},
     "nvidia": {16: _tiles(16, 256, 4, 2), 32: _tiles(32, 128, 4, 2), 64: _tiles(64, 128, 4, 2)},
     "cdna": {16: _tiles(16, 128, 4, 1), 32: _tiles(32, 128, 4, 1), 64: _tiles(64, 128, 4, 1)},
-    "rdna": {16: _tiles(16, 64, 4, 1), 32: _tiles(32, 64, 4, 1), 64: _tiles(64, 64, 4, 1)},
+    "rdna": {16: _tiles(16, 64, 4, 1), 32: _tiles(32, 64, 4, 1)},
 }
 # Float32 products are made without the matrix unit, and take many more registers.
 _PRECISE_TILES = {16: _tiles(16, 64, 4, 2)}

@@ -22,17 +22,14 @@ from qjax.lowering.tiling import cdiv, check_powers_of_two
 from qjax.pallas import matrix_step
 from qjax.pallas.problem import Config, Problem, given
 
-# Where XLA makes one kernel of the decode and the sum, so that no weight is ever stored, and the
-# most rows of x for which that is the default. The decode is repeated for each row.
-_FUSED_ROWS = {"cuda": 4, "rocm": 4, "oneapi": 4}
-# Where a bfloat16 dot can sum in float32.
-_NARROW_DOTS = ("cuda", "rocm", "tpu")
+_FEW_ROWS = 4  # Of x. Up to here, decoding again for each row can beat a dot.
+_FUSING = ("cuda", "rocm", "oneapi")  # Where XLA can make one kernel of the decode and the sum.
+_NARROW_DOTS = ("cuda", "rocm", "tpu")  # Where a bfloat16 dot can sum in float32.
 
-# A chunk is at most this share of the weight: the first for a few rows of x, where nothing else
-# takes memory, the second for many, where a dot needs a large operand to be efficient.
-_FEW_ROWS, _SHARE_FOR_FEW, _SHARE_FOR_MANY = 8, 128, 32
-_SMALLEST_CHUNK = TILE * 256
-_LARGEST_CHUNK = {"cpu": 1 << 18}  # Weights that stay in cache.
+# The weight is cut into at least this many chunks. With few rows of x, a chunk is all the memory
+# that a call takes. With many, an accelerator needs large dots, and a CPU a chunk that stays cached.
+_CHUNKS_FOR_FEW_ROWS, _CHUNKS_ON_CPU, _CHUNKS = 128, 32, 8
+_SMALLEST_CHUNK, _LARGEST_CPU_CHUNK = TILE * 256, 1 << 18
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -40,20 +37,14 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:
-    fused = _fuses(problem, device)
-    weights = problem.n * problem.k
-    if not fused:
-        share = _SHARE_FOR_FEW if problem.m <= _FEW_ROWS else _SHARE_FOR_MANY
-        weights = min(weights // share, _LARGEST_CHUNK.get(device.platform, weights))
-    weights = max(weights, _SMALLEST_CHUNK)
+    weights = max(_chunk_size(problem, device), _SMALLEST_CHUNK)
     block_size = problem.format.block_size
-    subgroup_size = hardware.identify(device).subgroup_size
     defaults = {
         "block_n": _even_part(problem.n, weights // problem.k, TILE),
         "block_k": _even_part(problem.k, weights // TILE, block_size),
     }
-    if fused or config.subgroup_size:
-        defaults["subgroup_size"] = subgroup_size
+    if _fuses(problem, device) or config.subgroup_size:
+        defaults["subgroup_size"] = hardware.identify(device).subgroup_size
     config = with_defaults("xla", config, **defaults)
     check_multiple("xla", config, "block_n", TILE, "rows are stored in tiles")
     check_multiple("xla", config, "block_k", block_size, "a block of this format")
@@ -63,7 +54,19 @@ def configure(problem: Problem, device: Device, config: Config) -> Config:
 
 
 def _fuses(problem: Problem, device: Device) -> bool:
-    return problem.m <= _FUSED_ROWS.get(device.platform, 0) and not problem.transposed
+    return device.platform in _FUSING and problem.m <= _FEW_ROWS and not problem.transposed
+
+
+def _chunk_size(problem: Problem, device: Device) -> int:
+    """The most weights in a chunk, by default."""
+    weights, on_cpu = problem.n * problem.k, device.platform == "cpu"
+    if _fuses(problem, device):
+        return weights
+    if problem.m <= _FEW_ROWS and not problem.transposed:
+        weights //= _CHUNKS_FOR_FEW_ROWS
+    else:
+        weights //= _CHUNKS_ON_CPU if on_cpu else _CHUNKS
+    return min(weights, _LARGEST_CPU_CHUNK) if on_cpu else weights
 
 
 def _even_part(size: int, most: int, unit: int) -> int:
