@@ -1,6 +1,5 @@
 """examples/llama.py, against a float64 model in NumPy and against llama.cpp."""
 
-import functools
 import json
 import re
 import subprocess
@@ -19,7 +18,6 @@ from qjax._cli import main
 from tests import real_model
 from tests.gguf_files import Type, build, normal, rounded, tensor
 
-KINDS = ["Q4_0", "Q4_K_M", "Q8_0"]
 WIDTH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN, TOKENS = 64, 4, 2, 16, 96, 48
 METADATA = {
     "general.architecture": "llama",
@@ -96,6 +94,16 @@ def test_generation_follows_the_reference(tiny, length, monkeypatch):
     assert tokens == reference_logits(dense, prompt + tokens)[length - 1 : -1].argmax(-1).tolist()
 
 
+def test_the_cache_is_updated_in_place(tiny):
+    model = llama.load(tiny[0])
+    cache = llama.new_cache(model, 512)
+    compiled = llama.burst.lower(model, cache, 0, 0, 1, 0, temperature=0).compile()
+    size = sum(array.nbytes for array in jax.tree.leaves(cache))
+    assert compiled.memory_analysis().alias_size_in_bytes == size
+    results = re.findall(r"= f32\[2,(?:512,16|16,512)\]\S* ([\w-]+)\(", compiled.as_text())
+    assert "dynamic-update-slice" in results and "copy" not in results
+
+
 def test_sampling_follows_the_seed(tiny):
     model = llama.load(tiny[0])
     first, again, other = (list(llama.generate(model, [1], 12, 1.0, seed)) for seed in (0, 0, 1))
@@ -147,7 +155,7 @@ def text(tmp_path_factory):
 
 
 def perplexity_in_llama_cpp(model, text):
-    result = run("llama-perplexity", "-m", model, "-f", text, "-c", 256, "-b", 256, "--chunks", 2)
+    result = run("llama-perplexity", "-m", model, "-f", text, "-c", 512, "-b", 512, "--chunks", 1)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", result.stdout + result.stderr)[1])
 
 
@@ -182,55 +190,42 @@ def test_tokens_match_llama_cpp(kind, tmp_path):
     assert b"".join(map(vocabulary.decode, tokens)).decode().lstrip() == "naïve 日本語 🙂\n"
 
 
-@functools.lru_cache(maxsize=1)
-def real(kind):
-    file = qjax.load_gguf(real_model.gguf_path(kind))
-    return llama.load(file), Vocabulary(file.metadata)
+@pytest.fixture(scope="module", params=["Q4_0", "Q4_K_M", "Q8_0"])
+def real(request, text):
+    """A real model's path, the model, and 512 tokens of the text."""
+    path = real_model.gguf_path(request.param)
+    file = qjax.load_gguf(path)
+    tokens = Vocabulary(file.metadata).encode(text.read_text("utf-8"))
+    return path, llama.load(file), np.int32(tokens[:512])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_perplexity_matches_llama_cpp(kind, text):
-    expected = perplexity_in_llama_cpp(real_model.gguf_path(kind), text)
-    model, vocabulary = real(kind)
-    tokens = vocabulary.encode(text.read_text("utf-8"))[:512]
-    with qjax.options(activations="int8"):
-        actual = llama.perplexity(model, tokens, 256, vocabulary.start)
-    print(f"{kind}: {actual:.4f}, and {expected} in llama.cpp")
+def test_perplexity_matches_llama_cpp(real, text):
+    # With float activations, which is how a llama.cpp built with BLAS multiplies a batch.
+    path, model, tokens = real
+    expected, actual = perplexity_in_llama_cpp(path, text), llama.perplexity(model, tokens, 512, [])
+    print(f"{path.name}: {actual:.4f}, and {expected} in llama.cpp")
     assert actual == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_prompt_at_once_and_token_by_token(kind, text):
-    model, vocabulary = real(kind)
-    tokens = np.int32(vocabulary.encode(text.read_text("utf-8"))[:512])
+def test_a_prompt_at_once_and_token_by_token(real):
+    path, model, tokens = real
     cache, singly = llama.new_cache(model, 512), []
     for position in range(512):
         logits, cache = llama.forward(model, cache, tokens[[position]], position, np.int32([0]))
-        singly.append(logits[0])
+        singly.append(np.asarray(logits)[0])
 
-    def assert_same(fed, wanted):
+    def nmse(fed, wanted):
         at_once, _ = llama.forward(model, llama.new_cache(model, 512), fed, 0, np.int32(wanted))
         expected = np.float64([singly[position] for position in wanted])
-        nmse = np.square(np.float64(at_once) - expected).sum(1) / np.square(expected).sum(1)
-        print(f"{kind}, {len(fed)} tokens: NMSE {nmse.max():.1e}")
-        assert nmse.max() <= 1e-6
+        return max(np.square(np.float64(at_once) - expected).sum(1) / np.square(expected).sum(1))
 
-    assert_same(tokens, range(7, 512, 8))
-    for length in range(1, 13):  # Padded, as `generate` feeds them.
-        assert_same(np.pad(tokens[:length], (0, 16 - length)), [length - 1])
-
-
-@pytest.mark.slow
-def test_the_cache_is_updated_in_place():
-    model, _ = real(KINDS[-1])
-    cache = llama.new_cache(model, 512)
-    compiled = llama.burst.lower(model, cache, 0, 0, 1, 0, temperature=0).compile()
-    size = sum(array.nbytes for array in jax.tree.leaves(cache))
-    assert compiled.memory_analysis().alias_size_in_bytes == size
-    results = re.findall(r"= f32\[3,(?:512,64|64,512)\]\S* ([\w-]+)\(", compiled.as_text())
-    assert "dynamic-update-slice" in results and "copy" not in results
+    # Short prompts are padded, as `generate` feeds them.
+    errors = [nmse(np.pad(tokens[:n], (0, 16 - n)), [n - 1]) for n in range(1, 13)]
+    errors.append(nmse(tokens, range(257, 512)))
+    print(f"{path.name}: NMSE {max(errors):.1e}")
+    assert np.max(errors) <= 1e-6
 
 
 @pytest.mark.slow
@@ -245,7 +240,9 @@ def test_the_program_answers_a_question():
 @pytest.mark.slow
 def test_llama_cpp_runs_a_file_from_qjax_quantize(tmp_path, text):
     source, ours, theirs = real_model.gguf_path(), tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
-    run("llama-quantize", "--pure", source, theirs, "Q4_K_S")
+    # Only ffn_down's rows are whole Q4_K blocks. The others fall back to Q5_0.
+    overrides = "--token-embedding-type", "q5_0", "--tensor-type", "ffn_down=q4_k"
+    run("llama-quantize", *overrides, source, theirs, "Q5_0")
     assert main(["quantize", str(source), str(ours), "--format=q4_k"]) == 0
     our_types, their_types = (
         {t.name: t.tensor_type for t in gguf.GGUFReader(path).tensors} for path in (ours, theirs)
@@ -253,4 +250,4 @@ def test_llama_cpp_runs_a_file_from_qjax_quantize(tmp_path, text):
     assert our_types == their_types and Type.Q4_K in our_types.values()
     actual, expected = (perplexity_in_llama_cpp(path, text) for path in (ours, theirs))
     print(f"{actual}, and {expected} from llama-quantize")
-    assert actual <= 1.01 * expected
+    assert actual <= 1.01 * expected  # Lower is better, and qjax searches harder.
