@@ -5,7 +5,7 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -102,12 +102,6 @@ def cold_copies(arrays: Any) -> Iterator[Any]:
     count = copies_to_outgrow_cache(sum(leaf.nbytes for leaf in jax.tree.leaves(arrays)))
     copies = (jax.tree.map(jnp.copy, arrays) for _ in range(1, min(count, _MOST_COPIES)))
     return itertools.cycle([arrays, *copies])
-
-
-def rotating(fn: Callable[[Any], Any], arguments: Sequence[Any]) -> Callable[[], Any]:
-    """A call that passes `fn` the next of `arguments` each time."""
-    cycle = itertools.cycle(arguments)
-    return lambda: fn(next(cycle))
 
 
 def format_seconds(seconds: float) -> str:

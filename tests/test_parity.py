@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import itertools
 
-import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +16,7 @@ import pytest
 import qjax
 from qjax.formats import registry
 from qjax.testing import HARD_INPUTS, assert_parity, random_qarray
+from tests import oracle
 
 FORMATS = qjax.formats.names()
 BACKENDS = ("cpu", "xla", "interpret")
@@ -56,23 +56,14 @@ def value_cases():
 
 
 def reference(raw, format, k):
-    """The weights that `raw` stands for, by gguf or else by the format's definition."""
-
-    def codes(data, bits):
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        return (data[..., np.newaxis] >> shifts & 2**bits - 1).reshape(*data.shape[:-1], -1)
-
-    with np.errstate(all="ignore"):
-        if format in ("int8", "int4"):
-            half = 128 if format == "int8" else 8
-            levels = (codes(raw[:, 4:], int(format[3])) ^ half).astype(np.float32) - half
-            return (raw[:, :4].copy().view(np.float32) * levels)[:, :k]
-        if format in ("q1_0", "q2_0"):
-            blocks = raw.reshape(len(raw), -1, 18)
-            d = blocks[..., :2].copy().view(np.float16).astype(np.float32)
-            q = codes(blocks[..., 2:], int(format[1])).astype(np.float32)
-            return (np.where(q, d, -d) if format == "q1_0" else (q - 1) * d).reshape(len(raw), k)
-        return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[format.upper()])
+    """The weights that `raw` stands for, by code that shares nothing with qjax."""
+    if format not in ("int8", "int4"):
+        return oracle.dequantize(raw, format)
+    codes = raw[:, 4:].view(np.int8)
+    if format == "int4":
+        codes = np.stack([codes << 4, codes], axis=-1).reshape(len(raw), -1) >> 4
+    with np.errstate(invalid="ignore"):
+        return raw[:, :4].copy().view(np.float32) * codes[:, :k]
 
 
 def dense(w):
@@ -180,15 +171,14 @@ def test_the_gradient_with_very_unequal_scales(format, backend):
     assert_parity(jit(jax.grad(loss), backend)(x, w), dy, weights.T)
 
 
-@pytest.mark.parametrize("format", [param(format, plain=format in COMMON) for format in FORMATS])
+@pytest.mark.parametrize("format", [param(format, plain=format == "q6_k") for format in FORMATS])
 def test_decoding_is_exact_to_the_bit(format):
     rows = np.arange(CASES["random"].n)[::-1]
     decode = jax.jit(lambda w: (qjax.dequantize(w), qjax.take(w, rows)[::-1]))
     for case in VALUES:
         _, w, expected = operands(case, format, jnp.float32)
         for actual in map(np.asarray, decode(w)):
-            same = actual.view(np.uint32) == expected.view(np.uint32)
-            assert (same | np.isnan(actual) & np.isnan(expected)).all(), case
+            oracle.assert_same_bits(actual, expected)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import dataclasses
 import subprocess
 import sys
 
-import gguf
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,24 +11,20 @@ import pytest
 import qjax
 from qjax.formats import Field, Format, Terms, float16, float32, packed
 from qjax.testing import HARD_INPUTS, assert_parity, nmse, random_qarray
+from tests import oracle
 
 CASES = {case.name: case for case in HARD_INPUTS}
 MODES = [None, "int8"]  # The tightest promise and the loosest.
 
 
-def decode(raw, format):
-    with np.errstate(all="ignore"):
-        return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[format.upper()])
-
-
 def weights_of(case, format):
-    return decode(qjax.to_bytes(CASES[case].make(format)[1]), format)
+    return oracle.dequantize(qjax.to_bytes(CASES[case].make(format)[1]), format)
 
 
 def operands(format="q5_0", m=8, n=150, k=544):
     x = np.random.default_rng(0).standard_normal((m, k), np.float32)
     raw = qjax.to_bytes(random_qarray(format, (n, k)))
-    return x, raw, decode(raw, format)
+    return x, raw, oracle.dequantize(raw, format)
 
 
 def failure(*args, **kwargs):
@@ -60,13 +55,13 @@ def test_a_right_product_passes():
 def test_catches_a_wrong_high_bit(activations):
     x, raw, w = operands()
     raw[:, 2::22] ^= 1 << 5  # A block is 22 bytes, with its high bits from byte 2 on.
-    assert "every row" in failure(x @ decode(raw, "q5_0").T, x, w, activations)
+    assert "every row" in failure(x @ oracle.dequantize(raw, "q5_0").T, x, w, activations)
 
 
 def test_finds_a_single_wrong_bit():
     x, raw, w = operands()
     raw[77, 11 * 22 + 2] ^= 1 << 5
-    message = failure(x @ decode(raw, "q5_0").T, x, w)
+    message = failure(x @ oracle.dequantize(raw, "q5_0").T, x, w)
     assert "row 77 of w" in message and "column 77 only" in message
     assert "weight 5 of block 11" in message
 
@@ -85,7 +80,7 @@ def test_catches_swapped_nibbles(activations):
     x, raw, w = operands("q4_0")
     codes = raw.reshape(len(raw), -1, 18)[:, 3, 2:]
     codes[:] = codes << 4 | codes >> 4
-    message = failure(x @ decode(raw, "q4_0").T, x, w, activations)
+    message = failure(x @ oracle.dequantize(raw, "q4_0").T, x, w, activations)
     assert "every row" in message and "worst is block 3" in message
 
 
@@ -161,7 +156,7 @@ def test_a_nan_must_reach_its_own_row_and_no_other():
 @pytest.mark.parametrize("format", ["q4_1", "q6_k", "iq1_m", "iq2_xxs", "tq1_0", "nvfp4", "bf16"])
 def test_random_weights_are_varied_and_about_one(format):
     raw = qjax.to_bytes(random_qarray(format, (2, 20, 512)))
-    w = decode(raw, format)
+    w = oracle.dequantize(raw, format)
     assert w.shape == (2, 20, 512)
     assert 0.5 < w.std() < 2.5 and abs(w.mean()) < 0.5
     assert len(np.unique(w.reshape(40, -1), axis=0)) == 40
@@ -228,7 +223,7 @@ def test_hard_inputs_catch_the_fault_that_random_ones_miss():
 
     def passes(case):
         x, w = dataclasses.replace(CASES[case], m=8).make("q4_1")
-        w = decode(qjax.to_bytes(w), "q4_1")
+        w = oracle.dequantize(qjax.to_bytes(w), "q4_1")
         try:
             assert_parity(float16_sums(x, w), x, w, "int8")
         except AssertionError:

@@ -125,8 +125,9 @@ def test_respects_what_a_call_fixes(w, searched):
     qjax.autotune(fn, rows())
     named, free = ([choice.backend for choice in record.choices] for record in searched)
     assert set(named) == {"xla"} and len(named) > 1
-    assert set(free) == {"cpu", "xla"} and free[-len(named) :] == named
+    assert set(free) == {"cpu", "xla"}
     assert searched[1].choices[0] == Choice("cpu", Config())
+    assert searched[1].choices[-1] == Choice("xla", Config())
     assert "No qjax product" in str(qjax.autotune(jnp.sin, rows()))
 
 

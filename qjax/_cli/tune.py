@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     result = tune(arguments)
     print(result)
-    print(printable(f"\nResults are kept in {tuned.folder()}."))
+    print(f"\nResults are kept in {printable(str(tuned.folder()))}.")
     if arguments.save:
         result.save(arguments.save)
     if arguments.plot:

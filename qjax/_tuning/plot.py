@@ -1,11 +1,15 @@
 """A tuning result as a picture: time against config, a panel for each product."""
 
 import os
+from typing import Any
 
 from qjax._table import printable
+from qjax._timing import format_seconds
 from qjax._tuning.result import TuningResult, describe
+from qjax._tuning.search import Search
 
 try:
+    from matplotlib.axes import Axes
     from matplotlib.backend_bases import FigureCanvasBase
     from matplotlib.figure import Figure
 except ModuleNotFoundError:
@@ -13,6 +17,7 @@ except ModuleNotFoundError:
 
 _COLUMNS = 2
 _BAR_INCHES = 0.22
+_LONGEST_BAR = 4  # Times the shortest. A longer one is cut, and hatched to show it.
 
 
 def check_extension(path: str) -> None:
@@ -29,18 +34,26 @@ def draw(result: TuningResult, path: str) -> None:
     figure = Figure(figsize=(8 * columns, rows * (1 + _BAR_INCHES * bars)), layout="constrained")
     for panel, (key, found) in enumerate(searches.items(), 1):
         axes = figure.add_subplot(rows, columns, panel)
-        places = range(len(found.trials))
-        drawn = axes.barh(
-            places,
-            [1e6 * (trial.seconds or 0) for trial in found.trials],
-            color=["tab:green" if place == found.winner else "tab:gray" for place in places],
-        )
-        notes = [trial.failure and "failed" for trial in found.trials]
-        axes.bar_label(drawn, [note or found.verdict(i) for i, note in enumerate(notes)], padding=3)
-        labels = [printable(str(trial.config)) for trial in found.trials]
-        axes.set_yticks(places, labels, parse_math=False, fontsize="small")
         axes.set_title(printable(describe(key)), parse_math=False)
-        axes.set_xlabel("microseconds")
-        axes.margins(x=0.25)
-        axes.invert_yaxis()
+        _draw_search(axes, found)
     figure.savefig(path)
+
+
+def _draw_search(axes: Axes, found: Search[Any]) -> None:
+    times = [trial.seconds or 0 for trial in found.trials]
+    longest = _LONGEST_BAR * min(filter(None, times), default=0)
+    places = range(len(times))
+    bars = axes.barh(
+        places,
+        [1e6 * min(seconds, longest) for seconds in times],
+        color=["tab:green" if place == found.winner else "tab:gray" for place in places],
+    )
+    for bar, seconds in zip(bars, times, strict=True):
+        bar.set_hatch("//" if seconds > longest else "")
+    notes = [f"{format_seconds(t) if t else ''}  {found.verdict(i)}" for i, t in enumerate(times)]
+    axes.bar_label(bars, notes, padding=3, fontsize="small")
+    labels = [printable(str(trial.config)) for trial in found.trials]
+    axes.set_yticks(places, labels, parse_math=False, fontsize="small")
+    axes.set_xlabel("microseconds")
+    axes.margins(x=0.5)
+    axes.invert_yaxis()

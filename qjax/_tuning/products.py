@@ -1,6 +1,8 @@
 """autotune: the tuner, for the products that a function reaches."""
 
 import collections
+import contextlib
+import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +20,7 @@ from qjax._tuning.workload import Workload, matrix_bytes
 from qjax.lowering import select
 from qjax.lowering.backend import Device
 from qjax.lowering.tuned import Choice, Key, key_of
-from qjax.pallas.problem import Config, Problem
+from qjax.pallas.problem import Config, Problem, given
 
 Product = tuple[Request, Problem]
 
@@ -60,7 +62,7 @@ def autotune(
     device = describe_device(jax_device)
     distinct = _distinct(products, device)
     searches: dict[Key, Search[Choice]] = {}
-    with jax.default_device(jax_device):
+    with jax.set_mesh(None), jax.default_device(jax_device):
         for key, (request, problem) in tqdm(
             distinct.items(), desc="tuning", unit="product", leave=False, disable=not progress
         ):
@@ -103,10 +105,7 @@ def _distinct(products: Sequence[Product], device: Device) -> dict[Key, Product]
 
 
 def _choices(problem: Problem, device: Device, backend: str | None) -> list[Choice]:
-    """The default, and then each valid choice that differs from those before it.
-
-    Their configs leave open what they can, so that they suit the other sizes of M in the key.
-    """
+    """The default, and then each valid choice that differs from those before it."""
     default = select.choose(problem, device, backend, None).backend
 
     def offers(name: str) -> Iterator[Choice]:
@@ -114,14 +113,29 @@ def _choices(problem: Problem, device: Device, backend: str | None) -> list[Choi
             for config in Config(), *select.load(name).candidates(problem, device):
                 yield Choice(name, config)
 
-    # Kernels take turns. "xla" is the last resort, and "interpret" is for debugging.
+    # Kernels take turns. Beside one, "xla" is worth a single try, and "interpret" none.
     kernels = [offers(name) for name in select.BACKENDS if name not in ("xla", "interpret")]
     turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kernels)))
+    plain = itertools.islice(offers("xla"), None if default == "xla" else 1)
     distinct: dict[Choice, Choice] = {}
-    for choice in Choice(default, Config()), *turns, *offers("xla"):
+    for choice in Choice(default, Config()), *turns, *plain:
         try:
             complete = select.choose(problem, device, choice.backend, choice.config)
         except ValueError:
             continue
-        distinct.setdefault(complete, choice)
+        distinct.setdefault(complete, _changes_only(complete, problem, device))
     return list(distinct.values())
+
+
+def _changes_only(complete: Choice, problem: Problem, device: Device) -> Choice:
+    """`complete`, leaving open each field that the backend would fill in the same way.
+
+    That reads better, and suits the other sizes of M that share the result.
+    """
+    config = complete.config
+    for name in given(config):
+        shorter = dataclasses.replace(config, **{name: None})
+        with contextlib.suppress(ValueError):
+            if select.choose(problem, device, complete.backend, shorter) == complete:
+                config = shorter
+    return Choice(complete.backend, config)

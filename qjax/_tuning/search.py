@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from qjax._table import format_table
+from qjax._table import format_table, printable
 from qjax._timing import Clock, format_seconds, take_turns
 
 Candidate = TypeVar("Candidate")
@@ -59,17 +59,22 @@ class Search(Generic[Candidate]):
         rows = [
             (
                 str(trial.config),
-                trial.failure or self.verdict(index),
+                self.verdict(index),
                 format_seconds(trial.seconds) if trial.seconds else "-",
                 format_seconds(trial.compile_seconds) if trial.compile_seconds else "-",
             )
             for index, trial in enumerate(self.trials)
         ]
-        table = format_table(("config", "outcome", "time", "compile"), rows, text_columns=2)
-        return table + (f"\nThere was no time for {self.untried} more." if self.untried else "")
+        lines = [format_table(("config", "outcome", "time", "compile"), rows, text_columns=2)]
+        lines += [printable(f"{t.config} failed: {t.failure}") for t in self.trials if t.failure]
+        if self.untried:
+            lines.append(f"There was no time for {self.untried} more.")
+        return "\n".join(lines)
 
     def verdict(self, index: int) -> str:
-        """What became of a trial that worked, in a word or two."""
+        """What became of a trial, in a word or two."""
+        if self.trials[index].failure:
+            return "failed"
         if index != self.winner:
             return "" if index else "default"
         return f"best, {self.speedup:.2f}x" if index else "default, best"
