@@ -111,7 +111,7 @@ def _is_matrix(entry: Entry) -> bool:
 
 
 def _fitting(format: Format, k: int) -> Format:
-    choices = map(registry.get, (format, _FALLBACKS.get(format.name, "f16"), "f16"))
+    choices = map(registry.get, (format.name, _FALLBACKS.get(format.name, "f16"), "f16"))
     return next(choice for choice in choices if choice.fits(k))
 
 

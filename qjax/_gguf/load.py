@@ -103,8 +103,10 @@ def _read_shards(path: str, count: int) -> list[tuple[dict[str, Any], list[Entry
         if not os.path.exists(name):
             raise FileNotFoundError(f"Cannot read {path!r}: its shard {name!r} is missing.")
         metadata, entries = read_header(name)
-        place = metadata.get("split.no"), metadata.get("split.count")
-        if not all(map(np.array_equal, place, (index, count))):
+        place = [
+            np.asarray(metadata.get(key), object).tolist() for key in ("split.no", "split.count")
+        ]
+        if place != [index, count]:
             raise ValueError(
                 f"Cannot read {name!r}: its metadata does not say that it is shard {index + 1} of "
                 f"{count}. Check that the shards have their original names."

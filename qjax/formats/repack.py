@@ -133,7 +133,8 @@ def _follow(recipe: _Recipe, sources: np.ndarray, targets: np.ndarray) -> None:
 
 @functools.cache
 def _plan(fields: tuple[Field, ...], block_size: int) -> _Plan:
-    file_bits, stored_bits, signs = [], [], []
+    file_bits, stored_bits = [], []
+    signs: list[int] = []
     first_word = 0
     for field in fields:
         words = first_word + np.arange(field.words)[:, np.newaxis]
@@ -144,7 +145,9 @@ def _plan(fields: tuple[Field, ...], block_size: int) -> _Plan:
         signs += bits[:, -1].tolist() if field.signed else []
         first_word += field.words
     file, stored = np.concatenate(file_bits), np.concatenate(stored_bits)
-    flips = np.packbits(np.isin(np.arange(32 * first_word), signs), bitorder="little").view(_WORD)
+    flips = np.zeros(first_word, _WORD)
+    for bit in signs:
+        flips[bit // 32] |= 1 << bit % 32
 
     def moves(lead: int) -> int:
         origin = file + 8 * lead

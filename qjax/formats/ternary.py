@@ -23,14 +23,19 @@ def _expand_digits(blocks: np.ndarray) -> np.ndarray:
     """TQ1_0 blocks with 2-bit codes, four quads to a word."""
     # The same word of every block goes into one long row, where NumPy is fastest.
     fractions = blocks[:, :52].view("<u4").T.copy().view(np.uint8)
+    fractions += (fractions == 0).view(np.uint8)  # 1 has the same digits, and cannot underflow.
     words = np.zeros((16, len(blocks)), "<u4")
+    digits = np.empty_like(fractions[0])
+    codes = digits.view("<u4")
     for fraction, quads in zip(fractions, _QUADS, strict=True):
         for quad in quads:
-            codes = (fraction > 85).view("<u4")
-            codes += (fraction > 170).view("<u4")
-            codes <<= quad % 4 * 2
+            if quad != quads[0]:
+                fraction *= 3  # Wraps around, which drops the digit just read.
+            np.subtract(fraction, 1, out=digits)
+            digits //= 85
+            if quad % 4:
+                codes <<= quad % 4 * 2
             words[quad // 4] |= codes
-            fraction *= 3  # Wraps around, which drops the digit just read.
     return _with_scales(words, blocks)
 
 
