@@ -19,7 +19,7 @@ from qjax.formats.qarray import QArray, Structure, matrix_ids, stored_matrices
 from qjax.formats.quantizers.groups import extreme
 
 _CHUNK_WEIGHTS = 1 << 17  # Quantized at once, so that a search's temporaries stay in cache.
-_SAFE_MAGNITUDE = float(np.finfo(np.float16).max)  # Smaller weights overflow no format's scale.
+_SAFE_MAGNITUDE = 2.0**14  # Weights up to this overflow no float16 scale or minimum.
 
 
 def quantize(
@@ -157,40 +157,39 @@ def _quantize(
 ) -> tuple[QArray, jax.Array]:
     """The QArray, made a few tiles at a time, and the largest magnitude among the weights."""
     *leading, n, k = weights.shape
-    stored = isinstance(weights, QArray)
-    structure = Structure(
-        format, weights._structure.segment_rows if stored else n, -k % format.block_size
-    )
-    tiles = n and n // structure.segment_rows * tiles_for(structure.segment_rows)
+    segment_rows = weights._structure.segment_rows if isinstance(weights, QArray) else n
+    tiles = n // segment_rows * tiles_for(segment_rows) if n else 0
     total = math.prod(leading) * tiles
     # Chunks are of one size, so that the search is compiled once. The last overlaps the one before.
     chunks = -(-total // max(1, _CHUNK_WEIGHTS // (TILE * k)))
-    size = chunks and -(-total // chunks)
+    size = -(-total // max(1, chunks))
 
     def quantize_chunk(chunk: jax.Array, state: Any) -> Any:
         words, largest = state
         first = jnp.minimum(chunk * size, total - size)
         matrix, tile = jnp.divmod(first + jnp.arange(size, dtype=jnp.int32), tiles)
-        rows = (_stored_rows if stored else _dense_rows)(weights, matrix, tile)
-        emphasis = importance
-        if emphasis is not None and emphasis.ndim > 1:
-            emphasis = _take(emphasis.reshape(-1, k), matrix.repeat(TILE))
-        blocks = _in_blocks(format, rows)
-        parts = _quantize_blocks(
-            format, blocks, None if emphasis is None else _in_blocks(format, emphasis)
-        )
-        words = jax.tree.map(
-            lambda a, part: lax.dynamic_update_slice_in_dim(a, part, first, 0), words, parts
-        )
-        # Short runs first, which XLA fuses with the loads.
-        return words, abs(extreme(jnp.append(extreme(blocks.reshape(-1, 32), axis=1), largest))[0])
+        if isinstance(weights, QArray):
+            blocks = _in_blocks(format, _stored_rows(weights, matrix, tile))
+        else:
+            blocks = _in_blocks(format, _dense_rows(weights, matrix, tile))
+        emphasis = None
+        if importance is not None:
+            by_row = importance.reshape(-1, k)
+            by_row = by_row if len(by_row) == 1 else _take(by_row, matrix.repeat(TILE))
+            emphasis = _in_blocks(format, by_row)
+        words = {
+            name: lax.dynamic_update_slice_in_dim(words[name], part, first, axis=0)
+            for name, part in _quantize_blocks(format, blocks, emphasis).items()
+        }
+        peaks = extreme(blocks.reshape(-1, 32), axis=1)  # Short runs, which XLA fuses with loads.
+        return words, abs(extreme(jnp.append(peaks, largest))[0])
 
     words, largest = _blank(weights, format, total)
     if total:
         state = words, largest
         words, largest = lax.fori_loop(jnp.int32(0), jnp.int32(chunks), quantize_chunk, state)
     words = {name: a.reshape(*leading, tiles, *a.shape[1:]) for name, a in words.items()}
-    return QArray(structure, words), largest
+    return QArray(Structure(format, segment_rows, -k % format.block_size), words), largest
 
 
 def _blank(
@@ -233,12 +232,12 @@ def _stored_rows(weights: QArray, matrix: jax.Array, tile: jax.Array) -> jax.Arr
     return lax.collapse(columns.swapaxes(1, 2), 0, 2)
 
 
-def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
+def _take(array: jax.Array, indices: ArrayLike) -> jax.Array:
     return jnp.take(array, indices, axis=0, mode="clip")
 
 
 def _in_blocks(format: Format, rows: jax.Array) -> jax.Array:
-    rows = jnp.pad(jnp.atleast_2d(rows), ((0, 0), (0, -rows.shape[-1] % format.block_size)))
+    rows = jnp.pad(rows, ((0, 0), (0, -rows.shape[-1] % format.block_size)))
     return rows.reshape(len(rows), -1, format.block_size)
 
 

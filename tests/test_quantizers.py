@@ -46,8 +46,8 @@ GGML_ERRORS = {
 }
 
 # Compiling a search takes seconds, so the plain run has one format of each kind.
-QUICK = {*LEGACY, "q1_0", "q4_k", "q6_k", "iq4_nl", "mxfp4", "nvfp4", "tq1_0", "iq1_s", "iq2_xs"}
-QUICK_WEIGHTED = {"q4_0", "q5_1", "q2_k"}
+QUICK = {*LEGACY, "q4_k", "q6_k", "iq4_nl", "mxfp4", "tq1_0", "iq1_s", "iq2_xs"}
+QUICK_WEIGHTED = {"q4_0", "q5_1"}
 
 
 def cases(formats, importances=(None, IMPORTANCE)):

@@ -73,7 +73,7 @@ class Transcoding(NamedTuple):
     contract: Callable[[np.ndarray], np.ndarray]
 
 
-# float32 weights [rows, blocks, block_size], and None or their importance [1, blocks, block_size]
+# float32 weights [rows, blocks, block_size], and None or an importance that broadcasts to them
 # -> each field's unsigned values, int32 [rows, blocks, count] ([rows, 1, count] if it is per row).
 Quantizer = Callable[[jax.Array, jax.Array | None], Mapping[str, jax.Array]]
 

@@ -21,9 +21,8 @@ from qjax.formats.quantizers.groups import (
 from qjax.formats.quantizers.search import Groups, Line, best_of, entry
 
 _SMALLEST_FLOAT16 = 2.0**-24
-_BLOCK_SCALE_TRIALS = np.float32(
-    [1, *np.linspace(0.9, 1.2, 15)]
-)  # Relative to the one that just fits.
+# Relative to the scale under which the largest factor just fits.
+_BLOCK_SCALE_TRIALS = np.append(1, np.linspace(0.9, 1.2, 15)).astype(np.float32)
 
 
 def _scale_bits(scale: jax.Array) -> jax.Array:
