@@ -148,6 +148,7 @@ def attention_kernel(start_ref, queries_ref, keys_ref, values_ref, out_ref) -> N
     out_ref[...] = mixed / total
 
 
+@jax.jit  # So that layers of different formats share one kernel.
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, start: jax.Array) -> jax.Array:
     """Causal attention for `[tokens, heads, head size]`, the first token being at `start`."""
     tokens, (kv_heads, positions, size) = len(queries), values.shape

@@ -114,7 +114,8 @@ def test_other_devices_attend_as_the_cpu_kernel_does(monkeypatch):
     arguments = normal(6, 4, 16), normal(2, 16, 128, seed=1), normal(2, 128, 16, seed=2), 61
     expected = llama.attend(*arguments)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    np.testing.assert_allclose(llama.attend(*arguments).ravel(), expected.ravel(), atol=1e-5)
+    actual = llama.attend.__wrapped__(*arguments)  # Past jit, which remembers the kernel.
+    np.testing.assert_allclose(actual.ravel(), expected.ravel(), atol=1e-5)
 
 
 def test_perplexity_follows_the_reference(tiny):
