@@ -19,7 +19,7 @@ from qjax.testing import HARD_INPUTS
 
 H100 = Device("cuda", "NVIDIA H100 80GB HBM3")
 A100 = Device("cuda", "NVIDIA A100-SXM4-80GB")
-A6000 = Device("cuda", "NVIDIA RTX A6000")
+RTX = Device("cuda", "NVIDIA RTX PRO 6000 Blackwell")
 MI300 = Device("rocm", "gfx942")
 RADEON = Device("rocm", "gfx1100")
 APPLE = Device("mps")

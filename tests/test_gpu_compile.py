@@ -9,11 +9,11 @@ import pytest
 import qjax
 from tests.backends import (
     A100,
-    A6000,
     FORMATS,
     H100,
     MI300,
     RADEON,
+    RTX,
     needs_mosaic,
     needs_triton,
     weights_like,
@@ -28,7 +28,7 @@ COMMON = ["q4_0", "q5_0", "q4_k", "q6_k"]
 TARGETS = {
     H100: ("sm_90a", "wgmma.mma_async"),
     A100: ("sm_80", "mma.sync"),
-    A6000: ("sm_86", "mma.sync"),
+    RTX: ("sm_120a", "mma.sync"),
 }
 
 
@@ -65,7 +65,7 @@ class TestTritonOnNvidia:
 
     @pytest.mark.parametrize("m", [16, 2048])
     def test_a_card_with_little_shared_memory(self, m):
-        check_nvidia(A6000, "q4_k", m)
+        check_nvidia(RTX, "q4_k", m)
 
     def test_highest_precision_keeps_off_the_matrix_unit(self):
         product = functools.partial(qjax.qmatmul, precision="highest")
@@ -83,7 +83,7 @@ class TestTritonOnNvidia:
         assert code.spilled == 0
 
     def test_spills_are_seen(self):
-        config = qjax.Config(block_m=256, block_n=256, block_k=64, num_warps=4, num_stages=1)
+        config = qjax.Config(block_m=256, block_n=128, block_k=64, num_warps=4, num_stages=1)
         product = functools.partial(qjax.qmatmul, config=config)
         assert for_nvidia(H100, product, *operands("q4_0", 256)).spilled > 0
 

@@ -36,6 +36,10 @@ from tests.backends import (
 slow = pytest.mark.slow
 PRECISE, DEFAULT = 1e-10, 5e-5  # The NMSE that a GPU promises.
 
+# The one known miss of that promise. x is constant, and each row repeats a grid point whose values
+# nearly cancel, while the errors of rounding them to bfloat16 do not.
+CANCELLING = "iq1_m", "w_lowest_code"
+
 SHELLS = [pytest.param("triton", marks=needs_triton), pytest.param("mosaic", marks=needs_mosaic)]
 WITHOUT_CODEBOOK = [name for name in FORMATS if registry.get(name).codebook is None]
 
@@ -55,8 +59,19 @@ def all_hard_values(format, rows):
 def test_triton_on_hard_values(format):
     for case in HARD_VALUES:
         x, w = case.make(format)
-        assert_parity(simulate("triton", H100, x, w), x, w, tolerance=DEFAULT)
         assert_parity(simulate("triton", H100, x, w, precise=True), x, w, tolerance=PRECISE)
+        if (format, case.name) != CANCELLING:
+            assert_parity(simulate("triton", H100, x, w), x, w, tolerance=DEFAULT)
+
+
+@slow
+@needs_triton
+def test_a_sum_that_cancels_has_the_error_of_dense_bfloat16():
+    format, name = CANCELLING
+    x, w = next(case for case in HARD_VALUES if case.name == name).make(format)
+    y = simulate("triton", H100, x, w)
+    assert_parity(y, x, qjax.dequantize(w, jnp.bfloat16), tolerance=PRECISE)
+    assert DEFAULT < qjax.testing.nmse(y, x @ qjax.dequantize(w).T) < 2 * DEFAULT
 
 
 @needs_mosaic

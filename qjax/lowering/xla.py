@@ -27,7 +27,7 @@ _FUSING = ("cuda", "rocm", "oneapi")  # Where XLA can make one kernel of the dec
 _NARROW_DOTS = ("cuda", "rocm", "tpu")  # Where a bfloat16 dot can sum in float32.
 
 # The weight is cut into at least this many chunks. With few rows of x, a chunk is all the memory
-# that a call takes. With many, an accelerator needs large dots, and a CPU a chunk that stays cached.
+# that a call takes. With many, an accelerator needs large dots, a CPU chunks that stay cached.
 _CHUNKS_FOR_FEW_ROWS, _CHUNKS_ON_CPU, _CHUNKS = 128, 32, 8
 _SMALLEST_CHUNK, _LARGEST_CPU_CHUNK = TILE * 256, 1 << 18
 
