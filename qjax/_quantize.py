@@ -232,7 +232,7 @@ def _stored_rows(weights: QArray, matrix: jax.Array, tile: jax.Array) -> jax.Arr
     return lax.collapse(columns.swapaxes(1, 2), 0, 2)
 
 
-def _take(array: jax.Array, indices: ArrayLike) -> jax.Array:
+def _take(array: ArrayLike, indices: jax.Array) -> jax.Array:
     return jnp.take(array, indices, axis=0, mode="clip")
 
 
