@@ -28,7 +28,7 @@ COMMON = ["q4_0", "q5_0", "q4_k", "q6_k"]
 TARGETS = {
     H100: ("sm_90a", "wgmma.mma_async"),
     A100: ("sm_80", "mma.sync"),
-    RTX: ("sm_120a", "mma.sync"),
+    RTX: ("sm_120", "mma.sync"),
 }
 
 
