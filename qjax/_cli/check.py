@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import gguf
 import jax
@@ -149,15 +148,16 @@ def _check(column: _Column, format: Format, backend: str) -> str:
     for case in column.cases:
         x, w = case.make(format, dtype=column.dtype)
         dense = _reference(w)
-        operands: tuple[Any, Any, Any]
-        if column.backward:
-            y, pull_back = jax.vjp(functools.partial(multiply, w=w), x)
-            dy = np.random.default_rng(0).standard_normal(y.shape, np.float32)
-            operands = pull_back(dy)[0], dy, dense.T
+        if column.backward:  # A product too: of the cotangent, by the transposed weights.
+            _, pull_back = jax.vjp(functools.partial(multiply, w=w), x)
+            x = jnp.asarray(np.random.default_rng(0).standard_normal((len(x), len(w)), np.float32))
+            (y,), dense = pull_back(x), dense.T
         else:
-            operands = multiply(x, w), x, dense
+            y = multiply(x, w)
         try:
-            errors.append(assert_parity(*operands, column.activations, precision=column.precision))
+            errors.append(
+                assert_parity(y, x, dense, column.activations, precision=column.precision)
+            )
         except AssertionError as error:
             error.add_note(f"The input is {case.name!r} of qjax.testing.HARD_INPUTS.")
             raise
