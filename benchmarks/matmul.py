@@ -6,6 +6,7 @@ Suites:
   formats  int8 activations, every format, against the better of ggml's plain and repacked weights
   small    a chain of small matrices within one jit, against the same chain in ggml
   float    float activations, against dense float32 `jnp.matmul`
+  first    the time of a first call, which compiles
   rows     time against M, and against the size of the weights
 """
 
@@ -18,7 +19,7 @@ import time
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from jax.experimental import pallas as pl
 
 import qjax
@@ -30,7 +31,9 @@ GGML_FORMATS = [
     name for name in qjax.formats.names() if name not in ("int8", "int4", "bf16", "f16")
 ]
 
-_SUITES = flags.DEFINE_list("suite", ["formats", "small", "float", "rows"], "What to measure.")
+_SUITES = flags.DEFINE_list(
+    "suite", ["formats", "small", "float", "first", "rows"], "What to measure."
+)
 _FORMATS = flags.DEFINE_list("formats", GGML_FORMATS, "The formats to measure.")
 _SHAPES = flags.DEFINE_list("shapes", ["4096x4096", "14336x4096"], "N x K, for `formats`.")
 _ROWS = flags.DEFINE_list("rows", ["1", "8", "256"], "M, for `formats`.")
@@ -58,10 +61,13 @@ class Weights:
     def __init__(self, format, n, k):
         self.format, self.n, self.k = format, n, k
         self.raw = np.tile(_quantized_rows(format, k), (n // _DISTINCT_ROWS, 1))
-        self.qarray = qjax.from_bytes(self.raw, format, shape=(n, k))
+        self.qarray = self.load()
+
+    def load(self):
+        return qjax.from_bytes(self.raw, self.format, shape=(self.n, self.k))
 
     def copies(self, count):
-        return [jax.tree.map(jnp.copy, self.qarray) for _ in range(count)]
+        return [self.load() for _ in range(count)]
 
     def times(self, x):
         """`x @ w.T` in float64, by ggml's decoding."""
@@ -81,8 +87,8 @@ def in_sequence(multiply, x, weights):
     def run(x, weights):
         for w in weights:
             y = multiply(x, w)
-            x = x.at[0, 0].add(0 * y[0, 0])  # Or XLA would run them side by side.
-        return y, x
+            x = x + 0 * y[:, :1]  # Or XLA would run them side by side.
+        return y
 
     return functools.partial(run, jnp.asarray(x), weights)
 
@@ -141,14 +147,16 @@ def reading():
 
         y_ref[...] = jax.lax.fori_loop(0, 1024, merge, jnp.zeros(y_ref.shape, jnp.int32))
 
-    # Four streams a thread keep more loads in flight than one.
-    x = jnp.ones((1024, 4, 1024, 16), jnp.int32)
+    # The codes of a QArray, so that the memory is of the same kind as the weights'. Four streams a
+    # thread keep more loads in flight than one.
+    ones = qjax.from_bytes(np.ones((65536, 4352), np.uint8), "q8_0", shape=(65536, 4096))
+    x = max(jax.tree.leaves(ones), key=lambda leaf: leaf.size)
     call = qjax.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct((1024, 4, 16), jnp.int32),
+        jax.ShapeDtypeStruct((4096, 16), jnp.int32),
         grid=(1024,),
-        in_specs=[pl.BlockSpec((None, 4, 1024, 16), lambda i: (i, 0, 0, 0))],
-        out_specs=pl.BlockSpec((None, 4, 16), lambda i: (i, 0, 0)),
+        in_specs=[pl.BlockSpec((4, 1024, 16), lambda i: (i, 0, 0))],
+        out_specs=pl.BlockSpec((4, 16), lambda i: (i, 0)),
     )
     return functools.partial(call, x), x.nbytes
 
@@ -165,7 +173,7 @@ def measure_format(weights, m):
     x = normal(m, weights.k)
     expected = weights.times(x)
     ours = in_sequence(int8_qmatmul, x, weights.copies(count))
-    check(ours()[0], expected, 1e-4)
+    check(ours(), expected, 1e-4)
     read, read_bytes = reading()
     others = {"read": read} if m == 1 else {}
     seconds = race_ggml(ours, [weights.raw] * count, weights.format, x, expected, **others)
@@ -219,7 +227,7 @@ def small():
         x = normal(1, 576)
         expected = functools.reduce(lambda x, link: link.times(x), links, x)
         run = jax.jit(lambda x, ws: functools.reduce(int8_qmatmul, ws, x))
-        ours = functools.partial(run, jnp.asarray(x), [link.copies(1)[0] for link in links])
+        ours = functools.partial(run, jnp.asarray(x), [link.load() for link in links])
         limit = 1e-4 * len(links) * 4  # Each link adds its rounding error, and amplifies the rest.
         check(ours(), expected, limit)
         raws = [link.raw for link in links]
@@ -237,16 +245,35 @@ def floats():
             count = copies_to_outgrow_cache(weights.raw.nbytes) if m == 1 else 1
             x = normal(m, 4096)
             ours = in_sequence(qjax.qmatmul, x, weights.copies(count))
-            check(ours()[0], weights.times(x), 1e-10)
+            check(ours(), weights.times(x), 1e-10)
             # Dense gets the better of its two layouts.
             rivals = {
                 "[K, N]": in_sequence(jnp.matmul, x, dense[:count]),
-                "[N, K]": in_sequence(lambda x, w: x @ w.T, x, dense[:count]),
+                "[N, K]": in_sequence(lambda x, w: (w @ x.T).T, x, dense[:count]),
             }
             seconds = race_when_quiet({"qjax": ours, **rivals})
             best = min(seconds[name] for name in rivals) / len(dense[:count])
             ratios.append(f"{best / (seconds['qjax'] / count):.2f}x")
         add_row(format, *ratios)
+
+
+def first():
+    """Each call has a shape that this process has not seen. The slowest format counts."""
+    add_row = table("first call", "M", "median", "slowest")
+    for (number, m), activations in itertools.product(enumerate((1, 8, 256)), ("int8", None)):
+        seconds = {}
+        for format in _FORMATS.value:
+            w, x = Weights(format, 4096 + 64 * (number + 1), 4096).qarray, normal(m, 4096)
+            start = time.perf_counter()
+            qjax.qmatmul(x, w, activations=activations).block_until_ready()
+            seconds[format] = time.perf_counter() - start
+        slowest, median = max(seconds, key=seconds.get), statistics.median(seconds.values())
+        add_row(
+            activations or "float",
+            str(m),
+            f"{median:.2f} s",
+            f"{seconds[slowest]:.2f} s, {slowest}",
+        )
 
 
 def rows():
@@ -259,7 +286,7 @@ def rows():
             for m, _ in group:
                 x, counts[m, n] = normal(m, 4096), len(copies) if m <= 64 else 1
                 calls[m, n] = in_sequence(int8_qmatmul, x, copies[: counts[m, n]])
-                check(calls[m, n]()[0], weights.times(x), 1e-4)
+                check(calls[m, n](), weights.times(x), 1e-4)
                 compiled = jax.jit(int8_qmatmul).lower(x, weights.qarray).compile()
                 temporaries[m, n] = compiled.memory_analysis().temp_size_in_bytes
         seconds = race_when_quiet(calls)
@@ -276,9 +303,10 @@ def rows():
 def main(_):
     if not ggml.available():
         raise app.UsageError(f"This benchmark {ggml.MISSING}.")
+    logging.set_verbosity(logging.WARNING)
     print(f"jax {jax.__version__}, {THREADS} threads")
     for suite in _SUITES.value:
-        {"formats": formats, "small": small, "float": floats, "rows": rows}[suite]()
+        {"formats": formats, "small": small, "float": floats, "first": first, "rows": rows}[suite]()
 
 
 if __name__ == "__main__":

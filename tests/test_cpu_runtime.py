@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import qjax
-from qjax.lowering.cpu import runtime, xla_ffi
+from qjax.lowering.cpu import machine, object_cache, runtime, xla_ffi
 from qjax.testing import assert_parity, random_qarray
 
 
@@ -48,6 +48,23 @@ def test_a_kernel_is_compiled_once_for_a_shape_and_config():
     for scale in 1.0, 2.0, 3.0:
         jax.jit(lambda x, w, scale=scale: qjax.qmatmul(x * scale, w, backend="cpu"))(x, w)
     assert len(runtime._registered) == before + 1
+
+
+def test_machine_code_is_kept_beside_jaxs_cache_and_made_again_if_damaged(tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(
+        machine.Machine, "object_code", lambda _, ir: compiled.append(ir) or b"code"
+    )
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    try:
+        codes = [object_cache.object_code(machine.host(), ir) for ir in ("a", "a", "b")]
+        for file in (tmp_path / "qjax").iterdir():
+            file.write_bytes(file.read_bytes()[:-1])
+        codes.append(object_cache.object_code(machine.host(), "a"))
+    finally:
+        jax.config.update("jax_compilation_cache_dir", None)
+    assert compiled == ["a", "b", "a"]
+    assert codes == [b"code"] * 4
 
 
 @pytest.mark.parametrize(

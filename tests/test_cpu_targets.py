@@ -94,7 +94,7 @@ def machine_for(triple, target, cpu="generic"):
 @pytest.mark.parametrize(
     ("triple", "target", "patterns"),
     [
-        (X86, targets.AVX2, [r"vpmaddubsw.*ymm", r"vpmaddwd.*ymm", r"vpshufb.*ymm"]),
+        (X86, targets.AVX2, [r"vpmaddubsw.*ymm", r"vpmaddwd.*ymm", r"vpsignb", r"vpshufb.*ymm"]),
         (X86, targets.AVX_VNNI, [r"\{vex\}\s+vpdpbusd.*ymm", r"vpshufb.*ymm"]),
         (X86, targets.AVX512, [r"vpmaddubsw.*zmm", r"vpmaddwd.*zmm", r"vpshufb.*zmm"]),
         (X86, targets.AVX512_VNNI, [r"vpdpbusd.*zmm", r"vpshufb.*zmm"]),

@@ -10,7 +10,7 @@ from qjax.lowering import row_lanes
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Config, Problem
 
-_REGISTERS = row_lanes.Registers(lanes=8, count=16, sums_pairs=False)
+_REGISTERS = row_lanes.Registers(lanes=8, number=16)
 
 
 def refusal(problem: Problem, device: Device) -> str | None:

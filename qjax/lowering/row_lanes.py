@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,21 +22,39 @@ from qjax.pallas.steps import ByteStep, step_for
 
 _SUBGROUP_SIZES = (4, 8, 16, 32, 64)
 _MOST_TILE_ROWS = 16  # Tiles are straight-line code, so larger ones only take long to compile.
-_PANEL_BYTES = 16 * 1024  # Half of an L1 cache.
 _BLOCK_M = 256
+_PANEL_BYTES = 128 * 1024  # Well within an L2 cache.
+# With up to this many rows, reading the weights takes as long as multiplying. Then panels are
+# shallow, so that the next one arrives from memory while this one is in use.
+_FEW_ROWS = 16
+_SHALLOW_PANEL = 256
+# Multiply-adds a lane. Straight-line code for more outgrows a CPU's cache of decoded instructions.
+_LONGEST_FLOAT_STEP = 768
 
 
-@dataclasses.dataclass(frozen=True)
-class Registers:
-    """A CPU's vector registers, from which the default tiles follow.
-
-    Attributes:
-      sums_pairs: byte products are summed as int16, which for wide codes takes twice the registers.
-    """
+class Registers(NamedTuple):
+    """A CPU's vector registers, from which the default tiles follow."""
 
     lanes: int
-    count: int
-    sums_pairs: bool
+    number: int
+
+
+def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tuple[int, int]:
+    """The rows of x and of w in a tile of sums."""
+    m, block_size = problem.m, problem.format.block_size
+    # Integer sums share the registers with their float totals, and float sums only with operands.
+    sums = registers.number // 2 if in_bytes else registers.number - 4
+    lanes = max(TILE, 2 * registers.lanes)
+    rows = min(8, sums * registers.lanes // lanes)
+    if not in_bytes and m * block_size > _LONGEST_FLOAT_STEP:
+        return min(rows, -(-m // 2)), lanes  # Two tiles or more, and so panels and loops.
+    if m <= rows and problem.format.codebook is not None:
+        return rows, lanes // 2  # Table lookups make the code long.
+    if in_bytes and rows < m <= 8:
+        return 8, lanes // 2  # Half the lanes let twice the rows do without panels.
+    if in_bytes and m == 1 and block_size == 32:
+        return rows, 2 * TILE  # Registers are to spare, and two streams from memory outrun one.
+    return rows, lanes
 
 
 def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
@@ -43,25 +62,14 @@ def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
         tile_m = registers.lanes * (1 if problem.m <= registers.lanes else 2)
         tile_m = min(tile_m, _MOST_TILE_ROWS)
         return {"tile_m": tile_m, "subgroup_size": TILE, "block_n": 256, "block_k": 256}
-    step = step_for(problem.format, int8=problem.int8)
-    lanes = TILE * (2 if registers.lanes * registers.count >= 512 else 1)
-    vectors = lanes // registers.lanes
-    if isinstance(step, ByteStep):
-        tile_m, weight_bytes = registers.count // 2 // vectors, 1
-        if step.levels.wide and registers.sums_pairs and problem.m > 2:
-            lanes //= 2
+    in_bytes = isinstance(step_for(problem.format, int8=problem.int8), ByteStep)
+    tile_m, lanes = _default_tile(problem, registers, in_bytes)
+    if problem.m <= _FEW_ROWS:
+        block_n, block_k = max(lanes, TILE), _SHALLOW_PANEL
     else:
-        tile_m, weight_bytes = (registers.count - 4) // vectors, 4
-    if problem.format.codebook is not None and problem.m <= tile_m:
-        lanes = (
-            registers.lanes
-        )  # With more, a block's code outgrows the CPU's cache of decoded ops.
-    return {
-        "tile_m": min(tile_m, 8),
-        "subgroup_size": lanes,
-        "block_n": max(lanes, TILE),
-        "block_k": max(problem.format.block_size, _PANEL_BYTES // weight_bytes // max(lanes, TILE)),
-    }
+        block_n = 2 * TILE
+        block_k = _PANEL_BYTES // block_n // (1 if in_bytes else 4)
+    return {"tile_m": tile_m, "subgroup_size": lanes, "block_n": block_n, "block_k": block_k}
 
 
 def configure(
@@ -124,7 +132,7 @@ def candidates(problem: Problem, default: Config) -> Iterator[Config]:
     if problem.transposed or tiling_for(problem, default).tiles_m > 1:
         changes += [
             {"block_n": default.block_n * wider, "block_k": default.block_k * deeper}
-            for wider, deeper in itertools.product((1, 4), (1, 2, 4))
+            for wider, deeper in itertools.product((1, 2), (1, 2, 4))
         ]
     seen = {tiling_for(problem, default)}
     for change in changes:
@@ -138,7 +146,7 @@ def kernel_for(problem: Problem, tiling: Tiling, launch: Launch) -> Callable[...
     """A function of (x, ids, words) that does nothing but `launch` kernels."""
     if problem.transposed:
         return lambda *operands: transposed.product(problem, tiling, launch, *operands)
-    step = step_for(problem.format, int8=problem.int8)
+    step = step_for(problem.format, int8=problem.int8, single_tile=tiling.tiles_m == 1)
     return lambda *operands: matmul.product(problem, tiling, step, launch, *operands)
 
 

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
 from qjax.pallas.problem import Problem
-from qjax.pallas.steps import FloatStep, Step
+from qjax.pallas.steps import Step
 
 Ref = Any
 Launch = Callable[..., Callable[..., Any]]  # Has the signature of `pl.pallas_call`.
@@ -115,9 +115,7 @@ def product(
 ) -> jax.Array:
     """`Problem`'s product, for float32 x of `tiling.padded_m` rows."""
     format, t = problem.format, tiling
-    # A single tile of plain floats is read where it is.
-    as_it_is = t.tiles_m == 1 and step == FloatStep(format)
-    activations = x if as_it_is else _prepared(problem, t, step, launch, x)
+    activations = _prepared(problem, t, step, launch, x)
 
     def kernel(word_refs: Mapping[str, Ref], x_refs: Any, ids_ref: Ref, y_ref: Ref) -> None:
         matrix = ids_ref[pl.program_id(0)]
@@ -128,8 +126,6 @@ def product(
             return step.decode(load_block(format, refs, subgroup * t.lanes, t.lanes, block))
 
         def inputs(tile: jax.Array | int, block: jax.Array) -> Any:
-            if as_it_is:
-                return x_refs[:, pl.ds(block * format.block_size, format.block_size)]
             return jax.tree.map(lambda ref: ref[tile, block], x_refs)
 
         @pl.when(matrix >= 0)
@@ -142,7 +138,7 @@ def product(
         return pl.BlockSpec(block, lambda g, i, j: (0, j, 0, 0))
 
     def x_spec(array: jax.Array) -> pl.BlockSpec:
-        block = (None, t.tile_m if as_it_is else t.tiles_m, *array.shape[2:])
+        block = (None, t.tiles_m, *array.shape[2:])
         return pl.BlockSpec(block, lambda g, i, j: (g, i, *(0 for _ in block[2:])))
 
     return launch(

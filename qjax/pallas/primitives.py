@@ -19,6 +19,8 @@ from jax.interpreters import mlir
 from qjax.formats.decode import gather
 from qjax.formats.field import QUAD
 
+SIGN_BITS = -0x7F7F7F80  # 0x80808080, as an int32.
+
 
 def _primitive(name: str, definition: Callable[..., jax.Array], result: Callable[..., Any]) -> Any:
     primitive = Primitive(name)
@@ -66,6 +68,26 @@ def lookup_bytes(table: tuple[int, ...], words: jax.Array) -> jax.Array:
     return _lookup_bytes_p.bind(words, table=table)
 
 
+def _plain_top_bytes(words: jax.Array, *, zero: int) -> jax.Array:
+    places = lax.broadcasted_iota(jnp.int32, (1,) * (words.ndim - 1) + (QUAD, 1), words.ndim - 1)
+    return (lax.expand_dims(words, [-2]) >> 8 * places) - zero << 24
+
+
+_top_bytes_p = _primitive(
+    "qjax_top_bytes",
+    _plain_top_bytes,
+    lambda words, zero: words.update(shape=(*words.shape[:-1], QUAD, words.shape[-1])),
+)
+
+
+def top_bytes(words: jax.Array, zero: int) -> jax.Array:
+    """`(byte - zero) << 24` for the bytes of `[..., rows]`, as `[..., 4, rows]`.
+
+    One shuffle puts a byte at the top of a word, where it keeps its sign.
+    """
+    return _top_bytes_p.bind(words, zero=zero)
+
+
 _unrolled_p = _primitive("qjax_unrolled", lambda x: x, lambda x: x)
 
 
@@ -77,7 +99,8 @@ def unrolled(x: jax.Array) -> jax.Array:
 def _plain_byte_dot(*arrays: jax.Array, names: tuple[str, ...], wide: bool, **_: Any) -> jax.Array:
     operands = {name: array.astype(jnp.int32) for name, array in zip(names, arrays, strict=True)}
     shifts = 8 * lax.broadcasted_iota(jnp.int32, (1, 1, 1, QUAD, 1), 3)
-    codes = lax.expand_dims(operands["codes"], [3]) >> shifts & 0xFF
+    words = operands["codes"] ^ SIGN_BITS if wide else operands["codes"]
+    codes = lax.expand_dims(words, [3]) >> shifts & 0xFF
     sums = jnp.einsum("msgqb,sgqbl->msgl", operands["x"], codes)
     if "offsets" in operands:
         offsets = jnp.sum(operands["offsets"], axis=(3, 4), dtype=jnp.int32)
@@ -112,8 +135,7 @@ def byte_dot(
         quads, apart for their first and their last two places. None if zero is 0.
       sub: int32 `[scales, groups, rows]`, or None for ones.
       run_length: quads in a run; few enough that its two sums of products each fit an int16.
-      wide: codes use all eight bits and zero is 128. Offsets are then in units of 16, and it is
-        the products of each nibble that must fit.
+      wide: zero is 128, and the bytes are the signed `codes - zero`. Offsets are in units of 16.
     """
     given = {"codes": codes, "x": x, "offsets": offsets, "sub": sub}
     operands = {name: array for name, array in given.items() if array is not None}

@@ -71,6 +71,12 @@ class ByteLevels:
     def bytes_of(self, codes: Any) -> jax.Array:
         return primitives.lookup_bytes(self.table, codes) if self.table else codes
 
+    def signed_bytes_of(self, codes: Any) -> jax.Array:
+        """The levels themselves. This takes a table, or wide codes."""
+        if not self.table:
+            return codes ^ primitives.SIGN_BITS
+        return primitives.lookup_bytes(tuple(byte - self.zero & 0xFF for byte in self.table), codes)
+
 
 @dataclasses.dataclass(frozen=True)
 class FloatStep:
@@ -106,6 +112,69 @@ class FloatStep:
         return total + lax.dot(x, w, precision=lax.Precision.HIGHEST)
 
 
+class _Levels(NamedTuple):
+    levels: jax.Array  # [groups, group_size, rows], times 2 ** 24
+    step: jax.Array  # [groups, rows]
+    minimum: jax.Array | None  # [groups or 1, rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class LevelStep:
+    """Multiplies float32 x by the bare levels, and scales each group's sum.
+
+    That spares each weight a multiplication, which counts when there are few rows of x to share it.
+    """
+
+    format: Format
+    levels: ByteLevels
+
+    # Levels come times 2 ** 24. x and the step each take back half of that, so that the range of x
+    # is cut equally at its two ends.
+    _HALF_WAY = 2.0**-12
+
+    def prepare(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        groups = x.reshape(len(x), -1, self.format.group_size)
+        return groups * self._HALF_WAY, groups.sum(2) if self.format.has_minimum else None
+
+    def decode(self, words: Mapping[str, jax.Array]) -> _Levels:
+        codes, terms = _by_group(self.format, words)
+        if self.levels.table:
+            levels = primitives.top_bytes(self.levels.signed_bytes_of(codes), 0)
+        else:
+            levels = primitives.top_bytes(codes, self.levels.zero)
+        step = decode.step_of(terms)
+        step = jnp.float32(1) if step is None else step
+        return _Levels(
+            primitives.unrolled(lax.collapse(levels.astype(jnp.float32), 1, 3)),
+            jnp.broadcast_to(step * self._HALF_WAY, (len(codes), codes.shape[-1])),
+            decode.minimum_of(terms),
+        )
+
+    def accumulate(self, total: jax.Array, x: Any, w: _Levels) -> jax.Array:
+        values, sums = x
+        by_group = ((2,), (1,)), ((1,), (0,))
+        dots = lax.dot_general(values, w.levels, by_group, precision=lax.Precision.HIGHEST)
+        return _less_minimums(total + (dots * w.step[:, jnp.newaxis]).sum(0), sums, w.minimum)
+
+
+def _by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[jax.Array, Terms]:
+    """A block's codes `[groups, quads, rows]`, and its other terms as `[groups or 1, rows]`."""
+    terms = decode.decode_blocks(format, words, primitives.lookup)
+    codes = jnp.asarray(terms.codes)
+    shape = format.block_size // format.group_size, format.group_size // QUAD, codes.shape[-1]
+    others = jax.tree.map(lambda term: term[:, 0], terms._replace(codes=()))
+    return jnp.broadcast_to(codes, shape), others
+
+
+def _less_minimums(
+    total: jax.Array, sums: jax.Array | None, minimum: jax.Array | None
+) -> jax.Array:
+    """Subtracts each group's minimum, `[groups, rows]`, times its sum of x, `[m, groups]`."""
+    if sums is None or minimum is None:
+        return total
+    return total - (sums[:, :, jnp.newaxis] * minimum[jnp.newaxis]).sum(1)
+
+
 class _Activations(NamedTuple):
     codes: jax.Array  # int8 [m, block_size]
     scale: jax.Array  # [m, 1]
@@ -117,7 +186,7 @@ class _Weights(NamedTuple):
     codes: jax.Array  # [groups, quads, rows]
     sub: jax.Array | None  # [groups, rows]
     scale: jax.Array | None  # [groups or 1, rows]
-    minimum: jax.Array | None  # [groups, rows]
+    minimum: jax.Array | None  # [groups or 1, rows]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +203,7 @@ class ByteStep:
     @property
     def _run_length(self) -> int:
         """The most quads, up to a group's, whose products still sum within int16."""
-        reach = 15 if self.levels.wide else self.levels.reach
+        reach = self.levels.reach // 16 if self.levels.wide else self.levels.reach
         most = (2**15 - 1) // (2 * reach * INT8_MAX)
         return min(self.format.group_size // QUAD, 1 << most.bit_length() - 1)
 
@@ -155,20 +224,11 @@ class ByteStep:
         return _Activations(codes.astype(jnp.int8), scale, offsets, sums)
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
-        terms = decode.decode_blocks(self.format, words, primitives.lookup)
-        codes = self.levels.bytes_of(terms.codes)
-        rows = codes.shape[-1]
-
-        def for_each_group(term: jax.Array | None) -> jax.Array | None:
-            return None if term is None else jnp.broadcast_to(term[:, 0], (self._groups, rows))
-
-        codes = jnp.broadcast_to(codes, (self._groups, self.format.group_size // QUAD, rows))
-        return _Weights(
-            primitives.unrolled(codes),
-            for_each_group(terms.sub),
-            None if terms.scale is None else terms.scale[:, 0],
-            for_each_group(decode.minimum_of(terms)),
-        )
+        codes, terms = _by_group(self.format, words)
+        codes = (self.levels.signed_bytes_of if self.levels.wide else self.levels.bytes_of)(codes)
+        sub = terms.sub
+        sub = None if sub is None else jnp.broadcast_to(sub, (self._groups, codes.shape[-1]))
+        return _Weights(primitives.unrolled(codes), sub, terms.scale, decode.minimum_of(terms))
 
     def accumulate(self, total: jax.Array, x: _Activations, w: _Weights) -> jax.Array:
         m, rows = total.shape
@@ -185,11 +245,12 @@ class ByteStep:
         if w.scale is not None:
             dots *= w.scale[jnp.newaxis]
         total += dots.sum(1) * x.scale
-        if x.sums is not None and w.minimum is not None:
-            total -= (x.sums[:, :, jnp.newaxis] * w.minimum[jnp.newaxis]).sum(1)
-        return total
+        return _less_minimums(total, x.sums, w.minimum)
 
 
-def step_for(format: Format, *, int8: bool) -> FloatStep | ByteStep:
+def step_for(format: Format, *, int8: bool, single_tile: bool = False) -> Step:
+    """The fastest step for a format. With a `single_tile` of x, no decoded weight is used twice."""
     levels = ByteLevels.of(format)
-    return ByteStep(format, levels) if int8 and levels else FloatStep(format, int8)
+    if levels and int8:
+        return ByteStep(format, levels)
+    return LevelStep(format, levels) if levels and single_tile else FloatStep(format, int8)

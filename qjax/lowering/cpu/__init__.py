@@ -34,7 +34,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def registers_of(target: Target) -> row_lanes.Registers:
-    return row_lanes.Registers(target.lanes, target.registers, target.sums_pairs)
+    return row_lanes.Registers(target.lanes, target.registers)
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:

@@ -7,9 +7,7 @@ from typing import Any
 from qjax.lowering.cpu.arrays import Array, Buffer, Context
 from qjax.lowering.cpu.ir import Builder, Vector, like, splat
 from qjax.lowering.cpu.rules import Site, rule
-
-_NIBBLES = 0x0F0F0F0F
-_SIGN_BITS = -0x7F7F7F80  # 0x80808080
+from qjax.pallas import primitives
 
 
 class _ByteDot:
@@ -53,36 +51,54 @@ class _ByteDot:
 Terms = Iterator[tuple[tuple[int, int], Vector]]  # (cell, what is added to it)
 
 
-def _terms_by_pairs(dot: _ByteDot, run_length: int, wide: bool) -> Terms:
+def _widened(dot: _ByteDot, group: int, start: int, pairs: Vector) -> Vector:
+    """int16 sums as int32, times the group's sub-scale, which costs nothing here."""
+    b, target = dot.c.b, dot.c.target
+    assert target.pair_sum
+    factor = like(pairs, 1)
+    if dot.has_sub:
+        low_halves = [lane & ~1 for lane in range(pairs.width)]
+        factor = b.shuffle(b.as_integers(dot.sub(group, start), 16), low_halves)
+    return b.call(target.pair_sum, splat(0, "i32", target.lanes), pairs, factor)
+
+
+def _pairs(c: Context, unsigned: Vector, signed: Vector) -> Vector:
+    assert c.target.pair_dot
+    operands = (c.b.as_integers(vector, 8) for vector in (unsigned, signed))
+    return c.b.call(c.target.pair_dot, splat(0, "i16", 2 * c.target.lanes), *operands)
+
+
+def _terms_by_runs(dot: _ByteDot, run_length: int) -> Terms:
     """Sums each run in int16, where it may wrap around as long as its total fits."""
-    c, b, target = dot.c, dot.c.b, dot.c.target
-    assert target.pair_dot and target.pair_sum
-    halves, words = splat(0, "i16", 2 * target.lanes), splat(0, "i32", target.lanes)
-    # Two full bytes times two of x overflow int16, so wide codes go a nibble at a time.
-    shifts = (4, 0) if wide else (0,)
+    c, b = dot.c, dot.c.b
     for group, run in itertools.product(range(dot.groups), range(dot.quads // run_length)):
-        sums: dict[tuple[tuple[int, int], int], Vector] = {}
-        for quad in range(run * run_length, (run + 1) * run_length):
-            for (row, start), shift in itertools.product(dot.cells, shifts):
-                codes = dot.codes(group, quad, start)
-                if wide:
-                    codes = b.binary("and", b.binary("lshr", codes, shift), _NIBBLES)
-                x = dot.x(row, group, quad)
-                total = b.call(
-                    target.pair_dot, halves, b.as_integers(codes, 8), b.as_integers(x, 8)
-                )
-                if (key := ((row, start), shift)) in sums:
-                    total = b.binary("add", sums[key], total)
-                elif dot.has_offsets and shift == shifts[0]:
-                    total = b.binary("add", b.as_integers(dot.offsets(row, group, run), 16), total)
-                sums[key] = c.pin(total)
-        for (cell, shift), total in sums.items():
-            factor = like(halves, 1 << shift)
-            if dot.has_sub:
-                low_halves = [lane & ~1 for lane in range(halves.width)]
-                sub = b.shuffle(b.as_integers(dot.sub(group, cell[1]), 16), low_halves)
-                factor = b.binary("shl", sub, shift)
-            yield cell, b.call(target.pair_sum, words, total, factor)
+        sums: dict[tuple[int, int], Vector] = {}
+        quads = range(run * run_length, (run + 1) * run_length)
+        for quad, (row, start) in itertools.product(quads, dot.cells):
+            total = _pairs(c, dot.codes(group, quad, start), dot.x(row, group, quad))
+            if (row, start) in sums:
+                total = b.binary("add", sums[row, start], total)
+            elif dot.has_offsets:
+                total = b.binary("add", b.as_integers(dot.offsets(row, group, run), 16), total)
+            sums[row, start] = c.pin(total)
+        for (row, start), total in sums.items():
+            yield (row, start), _widened(dot, group, start, total)
+
+
+def _terms_by_magnitudes(dot: _ByteDot) -> Terms:
+    """Moves the signs of wide codes over to x, so that a pair of products just fits int16."""
+    c, b = dot.c, dot.c.b
+    places = itertools.product(range(dot.groups), range(dot.quads), dot.cells)
+    for group, quad, (row, start) in places:
+        codes = b.as_integers(dot.codes(group, quad, start), 8)
+        x = b.as_integers(dot.x(row, group, quad), 8)
+        negative = b.compare("slt", codes, 0)
+        magnitudes = b.select(negative, b.binary("sub", like(codes, 0), codes), codes)
+        if c.target.byte_sign:
+            x = b.call(c.target.byte_sign, x, x, codes)
+        else:
+            x = b.select(negative, b.binary("sub", like(x, 0), x), x)
+        yield (row, start), _widened(dot, group, start, _pairs(c, magnitudes, x))
 
 
 def _portable_quad_dot(b: Builder, total: Vector, codes: Vector, x: Vector) -> Vector:
@@ -96,20 +112,21 @@ def _portable_quad_dot(b: Builder, total: Vector, codes: Vector, x: Vector) -> V
 def _terms_by_quads(dot: _ByteDot, run_length: int, wide: bool) -> Terms:
     """Sums each group in int32."""
     c, b, target = dot.c, dot.c.b, dot.c.target
-    # A wide code with its top bit flipped is the signed `code - zero`, and needs no offset.
-    flip = wide and target.signed_codes
+    # Where codes must be unsigned, a wide one gets 128 added, which the offsets take away again.
+    flip = wide and not target.signed_codes
+    offsets = dot.has_offsets and (flip or not wide)
 
     def quad_dot(total: Vector, codes: Vector, x: Vector) -> Vector:
+        codes = b.binary("xor", codes, primitives.SIGN_BITS) if flip else codes
         if not target.quad_dot:
             return _portable_quad_dot(b, total, codes, x)
-        codes = b.binary("xor", codes, _SIGN_BITS) if flip else codes
         return c.pin(
             b.call(target.quad_dot, total, total, b.as_integers(codes, 8), b.as_integers(x, 8))
         )
 
     def offset(row: int, group: int) -> Vector:
         total = splat(0, "i32", 1)
-        for run in range(dot.quads // run_length if dot.has_offsets and not flip else 0):
+        for run in range(dot.quads // run_length if offsets else 0):
             pair = b.cast(
                 "sext", b.as_integers(b.shuffle(dot.offsets(row, group, run), [0]), 16), "i32"
             )
@@ -131,12 +148,15 @@ def _byte_dot(
     site: Site, *operands: Array, names: tuple[str, ...], run_length: int, wide: bool, **_: Any
 ) -> Array:
     c, b = site.c, site.c.b
-    terms = _terms_by_pairs if c.target.sums_pairs else _terms_by_quads
     result = Buffer.allocate(c, site.shape, site.dtype)
     for scale in range(site.shape[1]):
         dot = _ByteDot(c, dict(zip(names, operands, strict=True)), scale)
+        if c.target.pair_dot and not c.target.quad_dot:
+            terms = _terms_by_magnitudes(dot) if wide else _terms_by_runs(dot, run_length)
+        else:
+            terms = _terms_by_quads(dot, run_length, wide)
         totals: dict[tuple[int, int], Vector] = {}
-        for cell, term in terms(dot, run_length, wide):
+        for cell, term in terms:
             totals[cell] = c.pin(b.binary("add", totals[cell], term)) if cell in totals else term
         for (row, start), total in totals.items():
             result.store((row, scale, start), b.resize(total, dot.width(start)))

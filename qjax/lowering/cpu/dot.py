@@ -17,6 +17,7 @@ from qjax.lowering.cpu.rules import Site, Unsupported, rule
 
 _SPARE_REGISTERS = 4  # For the operands.
 _CHAINS = 6  # Independent sums that it takes to hide a multiply-add's latency.
+_SHORTEST_CHAIN = 16  # Shorter sums overlap with the next without help.
 _UNROLL = 8
 
 
@@ -61,10 +62,11 @@ def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any
     tile_rows, tile_columns = _tile_for(c, rows, columns)
 
     # An operand that takes work is computed in place if each element is needed only once.
-    one_tile = math.prod(site.shape) == min(rows, tile_rows) * min(columns, tile_columns)
+    one_tile = math.prod(site.shape[batch:]) == min(rows, tile_rows) * min(columns, tile_columns)
     in_place = one_tile and c.unrolls(rhs)
     operands = [x if x.in_memory or in_place else x.stored() for x in (lhs, rhs)]
-    unroll = _UNROLL if all(x.in_memory for x in operands) else max(1, math.prod(summed))
+    from_memory = all(x.in_memory for x in operands)
+    unroll = _UNROLL if from_memory else max(1, math.prod(summed))
 
     dtype = _sum_type(site.dtype)
     add, multiply = (functools.partial(operation_for(name, dtype), b) for name in ("add", "mul"))
@@ -79,7 +81,7 @@ def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any
         return vector if vector.width == width else b.broadcast(vector, width)
 
     def sum_tile(cells: list[tuple[Position, int]]) -> None:
-        chains = min(-(-_CHAINS // len(cells)), 4)
+        chains = max(1, min(-(-_CHAINS // len(cells)), math.prod(summed) // _SHORTEST_CHAIN))
         element = numbers.element(dtype)
         sums = [[Variable(b, splat(0, element, w)) for _, w in cells] for _ in range(chains)]
         for number, inner in enumerate(indices.loops(b, summed, unroll)):
@@ -90,7 +92,7 @@ def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any
             result.store(cell, functools.reduce(add, [partial.get() for partial in partials]))
 
     outer = [1 if axis in (row_axis, rank - 1) else size for axis, size in enumerate(site.shape)]
-    for corner in indices.loops(b, outer):
+    for corner in indices.loops(b, outer, 1 if from_memory else math.prod(outer)):
         for first_column, width in indices.pieces(b, columns, tile_columns):
             for first_row, height in indices.pieces(b, rows, tile_rows):
                 cells = []

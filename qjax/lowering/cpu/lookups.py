@@ -1,10 +1,11 @@
-"""Rules for reading constant tables."""
+"""Rules for reading constant tables, and for moving bytes within words."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from qjax.lowering.cpu.arrays import Array
+from qjax.lowering.cpu import index as indices
+from qjax.lowering.cpu.arrays import Array, Position, lane_by_lane
 from qjax.lowering.cpu.elementwise import map_vectors
 from qjax.lowering.cpu.ir import Builder, Vector, constant, like
 from qjax.lowering.cpu.rules import Site, rule
@@ -70,3 +71,23 @@ def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
         return b.resize(b.as_integers(found, 32), vector.width)
 
     return map_vectors(site, look_up, words)
+
+
+@rule("qjax_top_bytes")
+def _top_bytes(site: Site, words: Array, *, zero: int) -> Array:
+    b = site.c.b
+
+    def emit(position: Position, width: int, axis: int) -> Vector:
+        if width > 1 and axis != len(position) - 1:
+            return lane_by_lane(b, lambda at: emit(at, 1, -1), position, width, axis)
+        *outer, place, row = position
+        levels = b.binary("sub", b.as_integers(words.at((*outer, row), width), 8), zero)
+        if not isinstance(place, int):
+            shift = b.cast("trunc", b.assemble([indices.emit(b, 8 * place)], "i64"), "i32")
+            moved = b.binary("lshr", b.as_integers(levels, 32), b.broadcast(shift, width))
+            return b.binary("shl", moved, 24)
+        blank = levels.width
+        order = [i for word in range(width) for i in (blank, blank, blank, 4 * word + place)]
+        return b.as_integers(b.shuffle(levels, order, like(levels, 0)), 32)
+
+    return Array(site.c, site.shape, site.dtype, emit)

@@ -18,8 +18,8 @@ from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Problem
 
 _UNROLL = 128  # Enough for all that a step does to a tile of sums.
-_PREFETCH_WEIGHTS = 128  # How far ahead along each row of a tile.
-_GRAIN = 1 << 15  # Multiply-adds that take about as long as handing them to another thread.
+_PREFETCH_WEIGHTS = 512  # How far ahead along each row of a tile.
+_GRAIN = 1 << 16  # Multiply-adds that take about as long as handing them to another thread.
 
 
 def operand_types(problem: Problem, tiling: Tiling) -> tuple[Any, Any, Any]:

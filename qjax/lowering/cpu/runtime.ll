@@ -69,8 +69,10 @@ entry:
   %arena.size = extractvalue %Plan %plan, 3
   %arena.start = mul i64 %thread, %arena.size
   %arena = getelementptr i8, ptr %arenas, i64 %arena.start
+  %last = sub i64 %count, 1
   br label %claim
 claim:
+  %satisfied = phi i64 [ 0, %entry ], [ %needs, %call ], [ %needs, %report ]
   %number = atomicrmw add ptr %job, i64 1 monotonic
   %exists = icmp ult i64 %number, %count
   br i1 %exists, label %run, label %done
@@ -81,8 +83,19 @@ run:
   %begin = extractvalue %Task %task, 1
   %end = extractvalue %Task %task, 2
   %needs = extractvalue %Task %task, 3
+  ; Sharing a counter between cores is slow, so it is left alone where it tells nobody anything.
+  %ready = icmp ule i64 %needs, %satisfied
+  br i1 %ready, label %call, label %wait
+wait:
   call void @wait_until(ptr %finished, i64 %needs)
+  br label %call
+call:
   call void %function(ptr %buffers, ptr %arena, i64 %begin, i64 %end)
+  %most.needed.at = getelementptr %Task, ptr %tasks, i64 %last, i32 3
+  %most.needed = load i64, ptr %most.needed.at
+  %awaited = icmp ult i64 %number, %most.needed
+  br i1 %awaited, label %report, label %claim
+report:
   atomicrmw add ptr %finished, i64 1 release
   br label %claim
 done:

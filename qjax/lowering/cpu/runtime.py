@@ -13,6 +13,7 @@ import jax
 import llvmlite.binding as llvm
 
 from qjax.lowering.cpu import machine, xla_ffi
+from qjax.lowering.cpu.object_cache import object_code
 
 # Longer than the gaps between a model's products, and short enough not to hold up XLA's own work.
 _LINGER_NANOSECONDS = 50_000
@@ -75,7 +76,7 @@ def register(ir: str) -> str:
     with _lock:
         if name not in _registered:
             engine = _engine()
-            _load(engine, machine.host().object_code(ir.replace(f"@{ENTRY}(", f"@{name}(")))
+            _load(engine, object_code(machine.host(), ir.replace(f"@{ENTRY}(", f"@{name}(")))
             handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address(name))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
             _registered.add(name)

@@ -18,6 +18,7 @@ class Target:
       signed_codes: `quad_dot` reads the codes as signed too.
       pair_dot: the int16 dot products of two unsigned bytes and two signed ones.
       pair_sum: the int32 dot products of two int16s and two others.
+      byte_sign: negates each byte where another is negative.
       byte_lookup: replaces each byte by an entry of a 16-byte table.
     """
 
@@ -31,12 +32,8 @@ class Target:
     signed_codes: bool = False
     pair_dot: str | None = None
     pair_sum: str | None = None
+    byte_sign: str | None = None
     byte_lookup: str | None = None
-
-    @property
-    def sums_pairs(self) -> bool:
-        """Whether byte products go by way of int16, for want of anything better."""
-        return bool(self.pair_dot) and not self.quad_dot
 
 
 PORTABLE = Target(name="portable")
@@ -49,6 +46,7 @@ AVX2 = Target(
     converts_float16=True,
     pair_dot="llvm.x86.avx2.pmadd.ub.sw",
     pair_sum="llvm.x86.avx2.pmadd.wd",
+    byte_sign="llvm.x86.avx2.psign.b",
     byte_lookup="llvm.x86.avx2.pshuf.b",
 )
 
