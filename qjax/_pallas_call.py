@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend import core
 from jax.interpreters import batching, mlir
@@ -18,6 +19,10 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
     It takes the same arguments. On other devices, and with `interpret=True`, it is the same call.
     A kernel outside the compiled subset raises NotImplementedError, naming the primitive and line.
     """
+    if "grid" in options:  # Pallas takes a NumPy integer for a size that is not known yet.
+        options["grid"] = jax.tree.map(
+            lambda n: int(n) if isinstance(n, np.integer) else n, options["grid"]
+        )
     call = pl.pallas_call(kernel, out_shape, **options)
     if options.get("interpret"):
         return call
@@ -34,6 +39,11 @@ def _bind(function: Callable[..., Any], *arguments: Any) -> Any:
 _kernels_p = core.Primitive("qjax_pallas_call")
 _kernels_p.multiple_results = True
 _kernels_p.def_abstract_eval(lambda *_, jaxpr: jaxpr.out_avals)
+
+
+def _run_eagerly(*operands: jax.Array, jaxpr: Any) -> Any:
+    with jax.disable_jit(False):  # There is no way to run it but compiled.
+        return jax.jit(functools.partial(_kernels_p.bind, jaxpr=jaxpr))(*operands)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any) -> Any:
@@ -76,9 +86,7 @@ def _lower_for_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, jaxpr: Any) ->
     return mlir.lower_fun(functools.partial(run, jaxpr))(ctx, *operands)
 
 
-_kernels_p.def_impl(
-    lambda *xs, jaxpr: jax.jit(functools.partial(_kernels_p.bind, jaxpr=jaxpr))(*xs)
-)
+_kernels_p.def_impl(_run_eagerly)
 batching.primitive_batchers[_kernels_p] = _batch
 mlir.register_lowering(_kernels_p, _lower)
 mlir.register_lowering(_kernels_p, _lower_for_cpu, platform="cpu")

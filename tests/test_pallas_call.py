@@ -154,9 +154,51 @@ def test_large_blocks_become_loops():
     assert code_size(6144) < 1.2 * code_size(384)
 
 
-def test_a_long_chain_of_operations():
-    chain = whole(lambda x: functools.reduce(lambda y, _: y * 0.999 + x, range(600), x))
-    assert_as_interpreted(chain, normal(8), tolerance=1e-4)
+def repeated(function, times):
+    return lambda x: functools.reduce(lambda y, _: function(y), range(times), x)
+
+
+def wrapping_counter(x):
+    def add(carry, _):
+        return (carry[0] + np.uint8(1), carry[1] + carry[0].astype(x.dtype)), None
+
+    return lax.scan(add, (np.uint8(250), x), length=10)[0][1]
+
+
+CORNERS = {
+    "a long chain": repeated(lambda x: x * 0.999 + 0.01, 600),
+    "a long chain of long rules": repeated(jax.nn.sigmoid, 40),
+    "a counter that wraps": wrapping_counter,
+    "NumPy strides": lambda x: lax.slice(x, (0,), (8,), (np.int64(2),)),
+    "an integer exponent": lambda x: lax.pow(x, jnp.arange(8)),
+    "a float16 sigmoid": lambda x: jax.nn.sigmoid((x - 12).astype(jnp.float16)) > 0,
+    "bfloat16 NaNs": lambda x: lax.bitcast_convert_type(
+        lax.bitcast_convert_type(~jnp.abs(x).astype(jnp.uint16), jnp.bfloat16), jnp.uint16
+    ),
+}
+
+
+@pytest.mark.parametrize("corner", CORNERS)
+def test_corners(corner):
+    assert_as_interpreted(whole(CORNERS[corner]), normal(8), tolerance=1e-4)
+
+
+def test_negative_starts_and_blocks_count_from_the_end():
+    def kernel(x_ref, y_ref):
+        y_ref[...] = x_ref[pl.ds(pl.program_id(0) - 3, 2)]
+
+    def make(call):
+        specs = {"in_specs": [pl.BlockSpec((8,), lambda i: i - 1)]}
+        specs["out_specs"] = pl.BlockSpec((2,), lambda i: i)
+        return call(kernel, like(normal(4)), grid=(np.int64(2),), **specs)
+
+    assert_as_interpreted(make, normal(32))
+
+
+def test_with_jit_disabled():
+    x = normal(8)
+    with jax.disable_jit():
+        np.testing.assert_array_equal(whole(jnp.negative)(qjax.pallas_call)(x), -np.asarray(x))
 
 
 @pytest.mark.parametrize(

@@ -33,12 +33,14 @@ class Context:
     Attributes:
       unroll: values of up to this many vectors become straight-line code.
       program_ids: the position in the grid.
+      depths: how long a chain of recipes each value ends.
     """
 
     b: Builder
     target: Target
     unroll: int
     program_ids: Position = ()
+    depths: dict["Array", int] = dataclasses.field(default_factory=dict, compare=False)
 
     def unroll_for(self, vectors: int) -> int:
         return max(1, vectors) if vectors <= self.unroll else _LOOP_BODY
@@ -197,7 +199,7 @@ class Buffer:
         if self.prefetch and fixed % CACHE_LINE == 0:
             b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             ahead = b.offset(pointer, self.prefetch)
-            b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
+            b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
         stored = b.load(pointer, numbers.stored_element(self.dtype), width)
         return numbers.from_memory(b, self.c.target, stored, self.dtype)
 

@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from qjax.lowering.cpu import index as indices
 from qjax.lowering.cpu.arrays import Array, Buffer, from_index
 from qjax.lowering.cpu.rules import Site, Unsupported, Value, evaluate, rule
@@ -113,6 +115,7 @@ def _scan(
     counted = (
         first is not None
         and isinstance(first.index, int)
+        and first.index + length <= np.iinfo(first.dtype).max
         and _counts_up(jaxpr, jaxpr.invars[constants], jaxpr.outvars[0])
     )
     for trip in indices.loop(site.c.b, length, int(unroll) or length):

@@ -124,7 +124,11 @@ OPERATIONS: dict[str, dict[str, Operation]] = {
     "min": {"f": _float_extreme("olt"), "s": _intrinsic("smin"), "u": _intrinsic("umin")},
     "neg": {"f": lambda b, x: x._replace(name=b.pure(f"fneg {x}")), "su": _negate},
     "abs": {"f": _intrinsic("fabs"), "s": lambda b, x: b.intrinsic("smax", x, _negate(b, x))},
-    "sign": {"f": _float_sign, "s": _integer_sign},
+    "sign": {
+        "f": _float_sign,
+        "s": _integer_sign,
+        "u": lambda b, x: b.intrinsic("umin", x, like(x, 1)),
+    },
     "not": {"su": lambda b, x: b.binary("xor", x, -1)},
     "shift_left": {"su": _shift("shl")},
     "shift_right_logical": {"su": _shift("lshr")},

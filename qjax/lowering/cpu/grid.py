@@ -88,7 +88,9 @@ def _block_of(c: Context, operand: BlockedOperand, pointer: str, prefetch: int) 
     ]
     shape, sizes = padded_shape(operand), _block_sizes(operand)
     starts = [
-        indices.clamp(c.b, number.as_index(), 0, whole // size - 1) * size if size else 0
+        indices.within(c.b, number.as_index(), whole // size, whole // size - 1) * size
+        if size
+        else 0
         for number, whole, size in zip(
             evaluate(c, operand.index_map, ids), shape, sizes, strict=True
         )

@@ -97,6 +97,18 @@ def clamp(b: Builder, index: Index, low: int, high: int) -> Index:
     return unknown(name, min(max(least, low), high), min(max(most, low), high))
 
 
+def within(b: Builder, index: Index, size: int, last: int) -> Index:
+    """As `dynamic_slice` treats a start: counted from the end if negative, then clamped."""
+    low, high = bounds(index)
+    if high < 0:
+        index += size
+    elif low < 0:
+        name = emit(b, index)
+        lift = b.pure(f"and i64 {b.pure(f'ashr i64 {name}, 63')}, {size}")
+        index = unknown(b.pure(f"add i64 {name}, {lift}"), min(0, low + size), max(high, size))
+    return clamp(b, index, 0, last)
+
+
 def divide(b: Builder, index: Index, divisor: int) -> tuple[Index, Index]:
     """Quotient and remainder of an index that is not negative."""
     if isinstance(index, int):

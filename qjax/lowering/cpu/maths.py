@@ -43,6 +43,11 @@ def _tanh(x: jax.Array) -> jax.Array:
     return lax.sign(x) * jnp.abs(less_one / (2 + less_one))
 
 
+def _logistic(x: jax.Array) -> jax.Array:
+    wide = x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+    return (1 / (1 + lax.exp(-wide))).astype(x.dtype)
+
+
 def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Rule:
     """A rule that uses `function` up to float32, and the C library for float64."""
 
@@ -61,11 +66,18 @@ def _defined_as(function: Callable[..., jax.Array]) -> Rule:
 RULES.update(
     exp=_in_float32(_exp),
     tanh=_in_float32(_tanh),
-    logistic=_defined_as(lambda x: 1 / (1 + lax.exp(-x))),
+    logistic=_defined_as(_logistic),
     rsqrt=_defined_as(lambda x: 1 / lax.sqrt(x)),
     square=_defined_as(lambda x: x * x),
     clamp=_defined_as(lambda low, x, high: lax.min(lax.max(x, low), high)),
 )
+
+
+@rule("pow")
+def _power(site: Site, x: Array, y: Array) -> Array:
+    if y.dtype != x.dtype:
+        y = inline(site.c, lambda y: y.astype(x.dtype), y)
+    return apply_operation(site, x, y)
 
 
 @rule("integer_pow")

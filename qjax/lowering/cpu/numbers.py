@@ -51,8 +51,11 @@ def to_memory(b: Builder, target: Target, value: Vector, dtype: DType) -> Vector
     if dtype.name == "bool":
         return b.cast("zext", value, "i8")
     if dtype.name == "bfloat16":
-        rounded = _shift_to_nearest_even(b, b.cast("bitcast", value, "i32"), 16)
-        nan = like(rounded, 0x7FC0)
+        bits = b.cast("bitcast", value, "i32")
+        # A NaN keeps its top bits, and stays a NaN even if only the others were set.
+        lost = b.cast("zext", b.compare("ne", b.binary("and", bits, 0xFFFF), 0), "i32")
+        nan = b.binary("or", b.binary("lshr", bits, 16), lost)
+        rounded = _shift_to_nearest_even(b, bits, 16)
         return b.cast("trunc", b.select(b.compare("uno", value, 0), nan, rounded), "i16")
     if dtype.name != "float16":
         return value

@@ -26,8 +26,8 @@ def _select(ref: Buffer, tree: Any, operands: Sequence[Array]) -> Buffer:
                 shape.append(length)
                 strides.append(stride * spacing)
             else:
-                start, last_start = _from_the_end(ref, _index(item), size), size - 1
-            starts.append(indices.clamp(ref.c.b, start, 0, max(0, last_start)))
+                start, last_start = _index(item), size - 1
+            starts.append(indices.within(ref.c.b, start, size, max(0, last_start)))
         if 0 in ref.shape and 0 not in shape:
             raise Unsupported("it indexes an empty ref")
         offset = ref.offset + indices.weighted_sum(starts, ref.strides)
@@ -49,16 +49,6 @@ def _index(value: Any) -> indices.Index:
     if value.shape:
         raise Unsupported("it indexes with an array; use integers and pl.ds")
     return value.as_index()
-
-
-def _from_the_end(ref: Buffer, index: indices.Index, size: int) -> indices.Index:
-    """A negative index counts from the end, as in NumPy."""
-    low, high = indices.bounds(index)
-    if low >= 0 or high < 0:
-        return index + size * (high < 0)
-    b, name = ref.c.b, indices.emit(ref.c.b, index)
-    lift = b.pure(f"and i64 {b.pure(f'ashr i64 {name}, 63')}, {size}")
-    return indices.unknown(b.pure(f"add i64 {name}, {lift}"), min(0, low + size), max(high, size))
 
 
 @rule("get")

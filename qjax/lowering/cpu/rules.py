@@ -14,7 +14,7 @@ from qjax.lowering.cpu.arrays import Array, Buffer, Context, Shape, full, row_ma
 
 Value = Array | Buffer
 
-_LONGEST_CHAIN = 48  # Recipes nest, and Python's stack is finite.
+_LONGEST_CHAIN = 80  # Recipes nest, and Python's stack is finite.
 
 
 class Unsupported(NotImplementedError):
@@ -98,18 +98,21 @@ def evaluate(
         for number, equation in enumerate(jaxpr.eqns)
         for ref in _jax_private.written_refs(equation)
     }
-    depth: dict[Any, int] = {}
     for number, equation in enumerate(jaxpr.eqns):
-        later = {values[ref].pointer for ref, last in last_write.items() if last >= number}
+        pending = [ref for ref, last in last_write.items() if last >= number and ref in values]
+        later = {values[ref].pointer for ref in pending}
         site = Site(c, equation, overwritten | later, not used.isdisjoint(equation.outvars))
-        results = _apply(site, [read(atom) for atom in equation.invars])
-        chain = 1 + max((depth.get(v, 0) for v in variables(equation.invars)), default=0)
-        for variable, result in zip(equation.outvars, results, strict=True):
-            if chain > _LONGEST_CHAIN and variable in used:
-                values[variable] = result.stored()
-            else:
-                values[variable], depth[variable] = result, chain
+        operands = [read(atom) for atom in equation.invars]
+        for variable, result in zip(equation.outvars, _apply(site, operands), strict=True):
+            values[variable] = _kept_shallow(c, result, operands) if variable in used else result
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _kept_shallow(c: Context, result: Array, operands: Sequence[Value]) -> Array:
+    """`result`, computed now if it ends too long a chain of recipes."""
+    depth = 1 + max((c.depths.get(x, 0) for x in operands if isinstance(x, Array)), default=0)
+    too_deep = c.depths.setdefault(result, depth) > _LONGEST_CHAIN
+    return result.stored() if too_deep and result.index is None else result
 
 
 def _apply(site: Site, operands: Sequence[Value]) -> Sequence[Any]:

@@ -95,7 +95,8 @@ def _strided(site: Site, x: Array, starts: Sequence[int], steps: Sequence[int]) 
 
 @rule("slice")
 def _slice(site: Site, x: Array, *, start_indices: Sequence[int], strides: Any, **_: Any) -> Array:
-    return _strided(site, x, list(map(int, start_indices)), strides or [1] * len(x.shape))
+    steps = [1] * len(x.shape) if strides is None else strides
+    return _strided(site, x, list(map(int, start_indices)), list(map(int, steps)))
 
 
 @rule("rev")
