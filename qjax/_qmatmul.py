@@ -117,7 +117,7 @@ def _over_mesh(call: Call, x: jax.Array, w: QArray, placement: Placement) -> jax
 
 def _add_bias(y: jax.Array, bias: Any) -> jax.Array:
     if not isinstance(bias, jax.Array) or jnp.iscomplexobj(bias):
-        raise TypeError(f"bias must be a real array, not {bias!r}.")
+        raise TypeError(f"bias must be a real array, not {getattr(bias, 'dtype', type(bias))}.")
     pairs = zip(reversed(bias.shape), reversed(y.shape), strict=False)
     if bias.ndim > y.ndim or any(size not in (1, wanted) for size, wanted in pairs):
         raise ValueError(

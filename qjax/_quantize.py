@@ -67,7 +67,11 @@ def fake_quantize(
         raise TypeError("fake_quantize takes a dense array. qjax.quantize requantizes a QArray.")
     weights = _as_floats(weights)
     constant, importance = lax.stop_gradient((weights, importance))
-    rounded = dequantize(quantize(constant, format, importance=importance), weights.dtype)
+    rounded = dequantize(quantize(constant, format, importance=importance))
+    # Rounding can step just past the largest float16, which must not make a weight infinite.
+    limit = min(float(jnp.finfo(weights.dtype).max), float(jnp.finfo(jnp.float32).max))
+    rounded = jnp.where(jnp.isfinite(rounded), rounded.clip(-limit, limit), rounded)
+    rounded = rounded.astype(weights.dtype)
     if any((sharding := jax.typeof(weights).sharding).spec):
         rounded = jax.reshard(rounded, sharding)
     return _straight_through(weights, rounded)

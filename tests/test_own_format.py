@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.formats import registry
+from qjax.formats import Field, Format, Terms, float16, packed, registry
 from tests import operands
 
 PAGE = (Path(__file__).parent.parent / "docs" / "formats.md").read_text()
@@ -74,3 +74,33 @@ def test_qmatmul(expected, backend, activations, tolerance):
     w = qjax.from_bytes(raw, "nf4", shape=WEIGHTS.shape)
     y = qjax.qmatmul(x, w, backend=backend, activations=activations)
     operands.assert_close(y, np.float64(x) @ values.T, tolerance)
+
+
+def declare(decode=lambda f: Terms(f.codes, float16(f.d)), **changes):
+    fields = Field("codes", packed(byte=0, count=32, bits=4)), Field("d", packed(byte=16, bits=16))
+    declaration = {"name": "trial", "block_size": 32, "fields": fields, "max_code": 15}
+    return qjax.formats.register(Format(decode=decode, **declaration | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"zero": 7.5}, "must be ints"),
+        ({"max_code": 7}, "can give the code 15"),
+        ({"any_length": True}, "only its weights"),
+        ({"decode": lambda f: Terms(f.codes, 0.5)}, "scale as float32"),
+        ({"decode": lambda f: Terms(f.codes, None, float16(f.d))}, "sub as int32"),
+        ({"decode": lambda f: Terms(f.codes, None, f.d)}, "beyond"),
+    ],
+)
+def test_a_declaration_that_the_kernels_would_misread_is_refused(changes, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        declare(**changes)
+    assert "trial" not in qjax.formats.names()
+
+
+def test_levels_may_be_an_array(monkeypatch):
+    monkeypatch.setattr(qjax.formats.registry, "_FORMATS", {})
+    format = declare(levels=np.arange(16) / 4)
+    raw = np.uint8([0x21] * 16 + [0x00, 0x40])  # Codes 1 and 2 in turn, and a scale of 2.
+    assert qjax.dequantize(qjax.from_bytes(raw, format, shape=(1, 32))).tolist() == [[0.5, 1] * 16]

@@ -164,3 +164,7 @@ def test_on_a_mesh():
         "-m", "pytest", "-p", "no:cacheprovider", cases, JAX_NUM_CPU_DEVICES="2"
     )
     assert "5 passed" in operands.output_of(process)
+
+
+def test_fake_quantize_keeps_the_largest_float16_finite():
+    assert (qjax.fake_quantize(np.full((1, 32), 65504, np.float16), "q8_0") == 65504).all()

@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from absl import flags
 from absl.flags import argparse_flags
 
+from qjax._table import printable
+
 _COMMANDS = {
     "bench": "time qmatmul on this machine, beside dense matmul",
     "check": "check every format on this device against float64",
@@ -40,11 +42,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"qjax {arguments.command}: {printable(str(error))}", file=sys.stderr)
         return 1
     return status
-
-
-def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a file's names cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -6,12 +6,10 @@ import math
 import reprlib
 from collections.abc import Sequence
 
-from qjax._cli import printable
 from qjax._gguf import tensor_types
 from qjax._gguf.header import Entry
 from qjax._gguf.load import load_gguf
-
-_WIDEST_COLUMN = 60  # A longer cell pushes only its own row along.
+from qjax._table import format_table, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,14 +33,16 @@ def run(arguments: argparse.Namespace) -> None:
         format = tensor_types.name_of(entry.type_id)
         by_format[format].append(entry)
         rows.append((entry.name, format, str(list(entry.shape)), *_sizes([entry])[1:]))
-    _print_table(("tensor", "format", "shape", "bits/weight", "bytes"), rows, text_columns=3)
+    print(format_table(("tensor", "format", "shape", "bits/weight", "bytes"), rows, text_columns=3))
 
     print()
     rows = [
         (format, str(len(group)), *_sizes(group))
         for format, group in [*sorted(by_format.items()), ("total", entries)]
     ]
-    _print_table(("format", "tensors", "weights", "bits/weight", "bytes"), rows, text_columns=1)
+    print(
+        format_table(("format", "tensors", "weights", "bits/weight", "bytes"), rows, text_columns=1)
+    )
     for entry in entries:
         if entry.fault:
             print(printable(str(entry.error(entry.fault))))
@@ -52,14 +52,3 @@ def _sizes(entries: Sequence[Entry]) -> tuple[str, str, str]:
     weights = sum(math.prod(entry.shape) for entry in entries)
     nbytes = sum(entry.nbytes for entry in entries)
     return f"{weights:,}", f"{8 * nbytes / weights:.2f}" if weights else "-", f"{nbytes:,}"
-
-
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> None:
-    table = [[printable(cell) for cell in row] for row in (titles, *rows)]
-    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*table, strict=True)]
-    for row in table:
-        cells = (
-            cell.ljust(width) if column < text_columns else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        print("  ".join(cells))

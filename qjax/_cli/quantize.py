@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from qjax._cli import printable
 from qjax._gguf import save, tensor_types
 from qjax._gguf.header import Entry
 from qjax._gguf.load import load_gguf, mapped
 from qjax._quantize import quantize
+from qjax._table import printable
 from qjax.formats import layout, registry
 from qjax.formats.convert import dequantize, from_bytes
 from qjax.formats.format import Format

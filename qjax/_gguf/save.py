@@ -95,6 +95,8 @@ def write_file(
     path: str | os.PathLike[str], plan: Sequence[Planned], metadata: Mapping[str, Any]
 ) -> None:
     alignment = alignment_of(metadata)
+    if alignment.bit_count() != 1:
+        raise ValueError(f"general.alignment is {alignment}. Other readers need a power of two.")
     sizes = [tensor_types.size_of(tensor.type_id, tensor.shape) for tensor in plan]
     keys = [_encode_item(key, value) for key, value in metadata.items() if key not in _SHARD_KEYS]
     header = [MAGIC, struct.pack("<IQQ", _VERSION, len(plan), len(keys)), *keys]

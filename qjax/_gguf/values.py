@@ -136,6 +136,8 @@ def _encode(value: Any) -> tuple[int, bytes]:
 def _encode_list(items: list[Any] | tuple[Any, ...]) -> bytes:
     if items and all(isinstance(item, int | float | np.number | np.bool_) for item in items):
         numbers = np.asarray(items)
+        if numbers.dtype.kind == "f" and all(type(item) is int for item in items):
+            numbers = np.array(items, np.uint64)  # NumPy reads a mix around 2**63 as floats.
         is_typed = all(isinstance(item, np.generic) for item in items)
         return _encode(numbers if is_typed else _narrow(numbers, _PLAIN_ITEMS))[1]
     encoded = [_encode(item) for item in items]
@@ -152,5 +154,7 @@ def _narrow(numbers: np.ndarray, plain: dict[type, np.dtype[Any]]) -> np.ndarray
         return numbers
     with np.errstate(over="ignore"):
         narrow = numbers.astype(dtype)
-    fits = np.isinf(narrow) == np.isinf(numbers) if dtype.kind == "f" else narrow == numbers
+    fits = narrow == numbers
+    if dtype.kind == "f":
+        fits = (np.isinf(narrow) == np.isinf(numbers)) & ((narrow == 0) == (numbers == 0))
     return narrow if fits.all() else numbers

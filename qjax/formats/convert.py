@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from qjax.formats import layout, registry
 from qjax.formats.decode import decode_rows
 from qjax.formats.format import Format
-from qjax.formats.qarray import QArray, Structure, drop_padding_rows, materialize
+from qjax.formats.qarray import QArray, Structure, drop_padding_rows, is_qarray, materialize
 
 
 def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArray:
@@ -83,9 +83,14 @@ def dequantize(w: QArray | jax.Array | np.ndarray, dtype: DTypeLike = jnp.float3
     """The weights that `w` stands for. In float32 they are ggml's, to the bit."""
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"Weights dequantize to a floating type, not {np.dtype(dtype)}.")
-    if not isinstance(w, QArray):
-        return jnp.asarray(w).astype(dtype)
-    return _dequantize(w, np.dtype(dtype))
+    if isinstance(w, QArray):
+        return _dequantize(w, np.dtype(dtype))
+    if any(map(is_qarray, jax.tree.leaves(w, is_leaf=is_qarray))):
+        raise TypeError(
+            f"dequantize takes one QArray or array, not a {type(w).__name__}. Use "
+            "qjax.dequantize_tree for a tree, and dequantize(w).T for w.T."
+        )
+    return jnp.asarray(w).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -124,6 +124,13 @@ class Format:
             raise ValueError(
                 f"{self.name}: fields need distinct names, other than 'quad' and 'lookup': {names}."
             )
+        if self.levels is not None and not callable(self.levels):
+            object.__setattr__(self, "levels", tuple(np.asarray(self.levels).tolist()))
+        if not isinstance(self.zero, int) or not isinstance(self.max_code, int):
+            raise TypeError(
+                f"{self.name}: zero and max_code must be ints, not {self.zero!r} and "
+                f"{self.max_code!r}. For levels that are not whole numbers, give `levels`."
+            )
         if isinstance(self.levels, Sequence) and len(self.levels) != self.max_code + 1:
             raise ValueError(
                 f"{self.name}: max_code={self.max_code} needs {self.max_code + 1} levels, "
@@ -134,6 +141,19 @@ class Format:
         self._check_lossless(self.block_fields)
         if self.row_fields:
             self._check_lossless(self.row_fields)
+        if self.any_length and not self._can_end_anywhere():
+            raise ValueError(
+                f"{self.name}: with any_length, a row's bytes end with its last weight. So a block "
+                "must hold only its weights, in order, and scales must be per_row."
+            )
+
+    def _can_end_anywhere(self) -> bool:
+        width = 8 * self.block_bytes / self.block_size
+        return not self.transcoding and all(
+            field.count == self.block_size
+            and (field.source // width == np.arange(field.count)[:, np.newaxis]).all()
+            for field in self.block_fields
+        )
 
     def _check_lossless(self, fields: Sequence[Field]) -> None:
         uses = np.bincount(np.concatenate([field.source.ravel() for field in fields]))

@@ -4,6 +4,8 @@ A codebook word holds a point as 4-bit numbers of its magnitudes: the first four
 low halves of its bytes, the next four's in the high halves. A sign is then bit 3 of a code.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 from gguf import quants
@@ -15,11 +17,11 @@ from qjax.formats.quantizers.scales import SubScales
 from qjax.formats.quantizers.search import Search, spread
 
 
-def _codebook(grid: type) -> np.ndarray:
+def _codebook(grid: Any) -> np.ndarray:
     """The words for one of the gguf package's grids."""
-    grid.init_grid()  # type: ignore[attr-defined]
-    points = np.searchsorted(grid.grid_map, grid.grid[0, 0])  # type: ignore[attr-defined]
-    place = np.arange(points.shape[1])
+    grid.init_grid()
+    points = np.searchsorted(grid.grid_map, grid.grid[0, 0])
+    place = np.arange(points.shape[-1])
     return (points << place % 4 * 8 + place // 4 * 4).sum(axis=1).astype(np.int32)
 
 

@@ -5,6 +5,7 @@ import difflib
 
 from qjax.formats import grids, k_quants, legacy, nonlinear, rowwise, ternary
 from qjax.formats.format import Format
+from qjax.formats.trial import check_decode
 
 _FORMATS = {
     format.name: format
@@ -22,6 +23,8 @@ def register(format: Format) -> Format:
     """Makes a format known by its name to every function and backend, and returns it."""
     if not isinstance(format, Format):
         raise TypeError(f"register takes a qjax.formats.Format, not {type(format).__name__}.")
+    if format.name not in _FORMATS:
+        check_decode(format)
     if _FORMATS.setdefault(format.name, format) is not format:
         raise ValueError(
             f"Another format is already named {format.name!r}. Checkpoints and tuning results "
