@@ -37,7 +37,7 @@ _SUITES = flags.DEFINE_list(
 _FORMATS = flags.DEFINE_list("formats", GGML_FORMATS, "The formats to measure.")
 _SHAPES = flags.DEFINE_list("shapes", ["4096x4096", "14336x4096"], "N x K, for `formats`.")
 _ROWS = flags.DEFINE_list("rows", ["1", "8", "256"], "M, for `formats`.")
-_ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns that each rival takes.")
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns that each rival takes.")
 _PLOT = flags.DEFINE_string("plot", None, "A file for a picture of the `formats` table.")
 
 THREADS = cores()
