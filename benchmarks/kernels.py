@@ -40,8 +40,8 @@ def main(_):
         calls = {key: functools.partial(jax.jit(f), *operands) for key, f in functions.items()}
         for call in calls.values():
             np.testing.assert_allclose(call(), calls["jnp"](), rtol=1e-4, atol=1e-3)
-        compiled, interpreted, in_jnp = (t.seconds for t in take_turns(calls, rounds=5).values())
-        ratios = f"{interpreted / compiled:.0f}x | {in_jnp / compiled:.2f}x"
+        compiled, interpreted, in_jnp = (t.seconds for t in take_turns(calls, warm_up=0.1).values())
+        ratios = f"{interpreted / compiled:.1f}x | {in_jnp / compiled:.2f}x"
         print(f"| {name} | {format_seconds(compiled)} | {ratios} |", flush=True)
 
 

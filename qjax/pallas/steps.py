@@ -144,8 +144,12 @@ class LevelStep:
             levels = primitives.top_bytes(codes, self.levels.zero)
         step = decode.step_of(terms)
         step = jnp.float32(1) if step is None else step
+        levels = lax.collapse(levels.astype(jnp.float32), 1, 3)
+        # A loop over groups is shorter code, with shifts that are still constants. But a codebook
+        # is best read for the whole block at once.
+        looped = len(codes) > 1 and self.format.codebook is None
         return _Levels(
-            primitives.unrolled(lax.collapse(levels.astype(jnp.float32), 1, 3)),
+            levels if looped else primitives.unrolled(levels),
             jnp.broadcast_to(step * self._HALF_WAY, (len(codes), codes.shape[-1])),
             decode.minimum_of(terms),
         )

@@ -4,10 +4,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from qjax.lowering.cpu import index as indices
 from qjax.lowering.cpu.arrays import Array, Buffer, Context
-from qjax.lowering.cpu.ir import Builder, Vector, like, splat
+from qjax.lowering.cpu.index import Index
+from qjax.lowering.cpu.ir import Builder, Variable, Vector, like, splat
 from qjax.lowering.cpu.rules import Site, rule
 from qjax.pallas import primitives
+
+_LOOP_QUADS = 16  # In one trip of a loop over groups.
 
 
 class _ByteDot:
@@ -26,32 +30,32 @@ class _ByteDot:
     def width(self, start: int) -> int:
         return min(self.c.target.lanes, self._lanes - start)
 
-    def _weights(self, name: str, *position: int) -> Vector:
-        vector = self._operands[name].at((self._scale, *position), self.width(position[-1]))
+    def _weights(self, name: str, start: int, *position: Index) -> Vector:
+        vector = self._operands[name].at((self._scale, *position, start), self.width(start))
         return self.c.b.resize(vector, self.c.target.lanes)
 
-    def _word(self, name: str, row: int, *position: int) -> Vector:
+    def _word(self, name: str, row: int, *position: Index) -> Vector:
         operand, b = self._operands[name], self.c.b
         word = b.as_integers(operand.at((row, self._scale, *position, 0), operand.shape[-1]), 32)
         return b.broadcast(word, self.c.target.lanes)
 
-    def codes(self, group: int, quad: int, start: int) -> Vector:
-        return self._weights("codes", group, quad, start)
+    def codes(self, group: Index, quad: int, start: int) -> Vector:
+        return self._weights("codes", start, group, quad)
 
-    def sub(self, group: int, start: int) -> Vector:
-        return self._weights("sub", group, start)
+    def sub(self, group: Index, start: int) -> Vector:
+        return self._weights("sub", start, group)
 
-    def x(self, row: int, group: int, quad: int) -> Vector:
+    def x(self, row: int, group: Index, quad: int) -> Vector:
         return self._word("x", row, group, quad)
 
-    def offsets(self, row: int, group: int, run: int) -> Vector:
+    def offsets(self, row: int, group: Index, run: int) -> Vector:
         return self._word("offsets", row, group, run)
 
 
 Terms = Iterator[tuple[tuple[int, int], Vector]]  # (cell, what is added to it)
 
 
-def _widened(dot: _ByteDot, group: int, start: int, pairs: Vector) -> Vector:
+def _widened(dot: _ByteDot, group: Index, start: int, pairs: Vector) -> Vector:
     """int16 sums as int32, times the group's sub-scale, which costs nothing here."""
     b, target = dot.c.b, dot.c.target
     assert target.pair_sum
@@ -68,10 +72,10 @@ def _pairs(c: Context, unsigned: Vector, signed: Vector) -> Vector:
     return c.b.call(c.target.pair_dot, splat(0, "i16", 2 * c.target.lanes), *operands)
 
 
-def _terms_by_runs(dot: _ByteDot, run_length: int) -> Terms:
+def _terms_by_runs(dot: _ByteDot, group: Index, run_length: int) -> Terms:
     """Sums each run in int16, where it may wrap around as long as its total fits."""
     c, b = dot.c, dot.c.b
-    for group, run in itertools.product(range(dot.groups), range(dot.quads // run_length)):
+    for run in range(dot.quads // run_length):
         sums: dict[tuple[int, int], Vector] = {}
         quads = range(run * run_length, (run + 1) * run_length)
         for quad, (row, start) in itertools.product(quads, dot.cells):
@@ -85,11 +89,10 @@ def _terms_by_runs(dot: _ByteDot, run_length: int) -> Terms:
             yield (row, start), _widened(dot, group, start, total)
 
 
-def _terms_by_magnitudes(dot: _ByteDot) -> Terms:
+def _terms_by_magnitudes(dot: _ByteDot, group: Index) -> Terms:
     """Moves the signs of wide codes over to x, so that a pair of products just fits int16."""
     c, b = dot.c, dot.c.b
-    places = itertools.product(range(dot.groups), range(dot.quads), dot.cells)
-    for group, quad, (row, start) in places:
+    for quad, (row, start) in itertools.product(range(dot.quads), dot.cells):
         codes = b.as_integers(dot.codes(group, quad, start), 8)
         x = b.as_integers(dot.x(row, group, quad), 8)
         negative = b.compare("slt", codes, 0)
@@ -109,8 +112,8 @@ def _portable_quad_dot(b: Builder, total: Vector, codes: Vector, x: Vector) -> V
     return total
 
 
-def _terms_by_quads(dot: _ByteDot, run_length: int, wide: bool) -> Terms:
-    """Sums each group in int32."""
+def _terms_by_quads(dot: _ByteDot, group: Index, run_length: int, wide: bool) -> Terms:
+    """Sums a group in int32."""
     c, b, target = dot.c, dot.c.b, dot.c.target
     # Where codes must be unsigned, a wide one gets 128 added, which the offsets take away again.
     flip = wide and not target.signed_codes
@@ -124,7 +127,7 @@ def _terms_by_quads(dot: _ByteDot, run_length: int, wide: bool) -> Terms:
             b.call(target.quad_dot, total, total, b.as_integers(codes, 8), b.as_integers(x, 8))
         )
 
-    def offset(row: int, group: int) -> Vector:
+    def offset(row: int) -> Vector:
         total = splat(0, "i32", 1)
         for run in range(dot.quads // run_length if offsets else 0):
             pair = b.cast(
@@ -134,13 +137,12 @@ def _terms_by_quads(dot: _ByteDot, run_length: int, wide: bool) -> Terms:
                 total = b.binary("add", total, b.shuffle(pair, [half]))
         return b.broadcast(b.binary("shl", total, 4 * wide), target.lanes)
 
-    for group in range(dot.groups):
-        sums = {cell: offset(cell[0], group) for cell in dot.cells}
-        for quad, (row, start) in itertools.product(range(dot.quads), dot.cells):
-            codes, x = dot.codes(group, quad, start), dot.x(row, group, quad)
-            sums[row, start] = quad_dot(sums[row, start], codes, x)
-        for cell, total in sums.items():
-            yield cell, b.binary("mul", total, dot.sub(group, cell[1])) if dot.has_sub else total
+    sums = {cell: offset(cell[0]) for cell in dot.cells}
+    for quad, (row, start) in itertools.product(range(dot.quads), dot.cells):
+        codes, x = dot.codes(group, quad, start), dot.x(row, group, quad)
+        sums[row, start] = quad_dot(sums[row, start], codes, x)
+    for cell, total in sums.items():
+        yield cell, b.binary("mul", total, dot.sub(group, cell[1])) if dot.has_sub else total
 
 
 @rule("qjax_byte_dot")
@@ -148,16 +150,22 @@ def _byte_dot(
     site: Site, *operands: Array, names: tuple[str, ...], run_length: int, wide: bool, **_: Any
 ) -> Array:
     c, b = site.c, site.c.b
+    named = dict(zip(names, operands, strict=True))
+
+    def terms(dot: _ByteDot, group: Index) -> Terms:
+        if c.target.quad_dot or not c.target.pair_dot:
+            return _terms_by_quads(dot, group, run_length, wide)
+        return _terms_by_magnitudes(dot, group) if wide else _terms_by_runs(dot, group, run_length)
+
     result = Buffer.allocate(c, site.shape, site.dtype)
     for scale in range(site.shape[1]):
-        dot = _ByteDot(c, dict(zip(names, operands, strict=True)), scale)
-        if c.target.pair_dot and not c.target.quad_dot:
-            terms = _terms_by_magnitudes(dot) if wide else _terms_by_runs(dot, run_length)
-        else:
-            terms = _terms_by_quads(dot, run_length, wide)
-        totals: dict[tuple[int, int], Vector] = {}
-        for cell, term in terms:
-            totals[cell] = c.pin(b.binary("add", totals[cell], term)) if cell in totals else term
+        dot = _ByteDot(c, named, scale)
+        totals = {cell: Variable(b, splat(0, "i32", c.target.lanes)) for cell in dot.cells}
+        # Codes that are already decoded need no constant shifts, and a short loop runs faster.
+        unroll = max(1, _LOOP_QUADS // dot.quads) if named["codes"].in_memory else dot.groups
+        for group in indices.loop(b, dot.groups, unroll):
+            for cell, term in terms(dot, group):
+                totals[cell].set(c.pin(b.binary("add", totals[cell].get(), term)))
         for (row, start), total in totals.items():
-            result.store((row, scale, start), b.resize(total, dot.width(start)))
+            result.store((row, scale, start), b.resize(total.get(), dot.width(start)))
     return result.read()

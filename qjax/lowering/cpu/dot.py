@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,8 +18,12 @@ from qjax.lowering.cpu.rules import Site, Unsupported, rule
 
 _SPARE_REGISTERS = 4  # For the operands.
 _CHAINS = 6  # Independent sums that it takes to hide a multiply-add's latency.
-_SHORTEST_CHAIN = 16  # Shorter sums overlap with the next without help.
+_CHAIN_LENGTH = 16  # Shorter chains cost more to add up than they gain, unless there is only one.
 _UNROLL = 8
+_SHARERS = 4  # Tiles that must use the same columns of rhs for a copy of them to pay.
+_LOOP_TERMS = 64  # Terms of computed operands in one trip of a loop over the batch.
+
+Factor = Callable[[Position, int], Vector]  # (position in the result, then in the sum; width)
 
 
 def _tile_for(c: Context, rows: int, columns: int) -> tuple[int, int]:
@@ -63,7 +68,8 @@ def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any
 
     # An operand that takes work is computed in place if each element is needed only once.
     one_tile = math.prod(site.shape[batch:]) == min(rows, tile_rows) * min(columns, tile_columns)
-    in_place = one_tile and c.unrolls(rhs)
+    one_batch = c.vectors_in(rhs.shape) // math.prod(site.shape[:batch])
+    in_place = one_tile and (c.unrolls(rhs) or one_batch <= c.unroll)
     operands = [x if x.in_memory or in_place else x.stored() for x in (lhs, rhs)]
     from_memory = all(x.in_memory for x in operands)
     unroll = _UNROLL if from_memory else max(1, math.prod(summed))
@@ -80,20 +86,34 @@ def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any
         vector = numbers.convert(b, c.target, vector, x.dtype, dtype)
         return vector if vector.width == width else b.broadcast(vector, width)
 
-    def sum_tile(cells: list[tuple[Position, int]]) -> None:
-        chains = max(1, min(-(-_CHAINS // len(cells)), math.prod(summed) // _SHORTEST_CHAIN))
+    def packed_rhs(corner: Position, width: int) -> Factor:
+        """Some columns of rhs, copied side by side. Far apart, they would evict each other."""
+        panel = Buffer.allocate(c, (*summed, width), dtype)
+        for (*inner, column), lanes in c.sweep(panel.shape):
+            panel.store(
+                (*inner, column), factor(1, (*moved(corner, rank - 1, column), *inner), lanes)
+            )
+        values = panel.read()
+        return lambda at, lanes: values.at((*at[rank:], at[rank - 1] + corner[-1] * -1), lanes)
+
+    def sum_tile(cells: list[tuple[Position, int]], rhs_at: Factor) -> None:
+        chains = min(-(-_CHAINS // len(cells)), max(2, math.prod(summed) // _CHAIN_LENGTH))
         element = numbers.element(dtype)
         sums = [[Variable(b, splat(0, element, w)) for _, w in cells] for _ in range(chains)]
         for number, inner in enumerate(indices.loops(b, summed, unroll)):
             for total, (cell, width) in zip(sums[number % chains], cells, strict=True):
-                product = multiply(*(factor(side, cell + inner, width) for side in (0, 1)))
+                product = multiply(factor(0, cell + inner, width), rhs_at(cell + inner, width))
                 total.set(c.pin(add(total.get(), product)))
         for (cell, _), partials in zip(cells, zip(*sums, strict=True), strict=True):
             result.store(cell, functools.reduce(add, [partial.get() for partial in partials]))
 
     outer = [1 if axis in (row_axis, rank - 1) else size for axis, size in enumerate(site.shape)]
-    for corner in indices.loops(b, outer, 1 if from_memory else math.prod(outer)):
+    corners = 1 if from_memory else max(1, _LOOP_TERMS // max(1, math.prod(summed)))
+    for corner in indices.loops(b, outer, math.prod(outer) if rhs.unrolled else corners):
         for first_column, width in indices.pieces(b, columns, tile_columns):
+            rhs_at: Factor = functools.partial(factor, 1)
+            if rows > _SHARERS * tile_rows and rank - 1 in places[1] and row_axis not in places[1]:
+                rhs_at = packed_rhs(moved(corner, rank - 1, first_column), width)
             for first_row, height in indices.pieces(b, rows, tile_rows):
                 cells = []
                 for row, column in itertools.product(
@@ -102,5 +122,5 @@ def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any
                     cell = moved(corner, rank - 1, first_column + column) if rank else corner
                     cell = moved(cell, row_axis, first_row + row) if row_axis >= 0 else cell
                     cells.append((cell, min(c.target.lanes, width - column)))
-                sum_tile(cells)
+                sum_tile(cells, rhs_at)
     return result.read()

@@ -54,7 +54,8 @@ def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Rule:
     def apply(site: Site, x: Array, **_: Any) -> Array:
         if x.dtype == jnp.float64:
             return apply_operation(site, x)
-        return inline(site.c, lambda x: function(x.astype(jnp.float32)).astype(x.dtype), x)
+        result = inline(site.c, lambda x: function(x.astype(jnp.float32)).astype(x.dtype), x)
+        return result.stored() if site.uses > 1 else result  # Too costly to compute again.
 
     return apply
 

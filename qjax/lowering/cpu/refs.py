@@ -63,7 +63,7 @@ def _get(site: Site, ref: Buffer, *operands: Array, tree: Any) -> Array:
 @rule("swap")
 def _swap(site: Site, ref: Buffer, value: Array, *operands: Array, tree: Any) -> Array:
     view = _select(ref, tree, operands)
-    old = view.read().stored() if site.used else view.read()
+    old = view.read().stored() if site.uses else view.read()
     view.assign(value)
     return old
 

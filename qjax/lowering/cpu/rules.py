@@ -1,5 +1,6 @@
 """The table of rules, one for each primitive, and the walk over a jaxpr that applies them."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -36,13 +37,13 @@ class Site:
 
     Attributes:
       overwritten: the pointers of the buffers that this or a later equation writes.
-      used: whether anything reads the results.
+      uses: how often the results are read.
     """
 
     c: Context
     equation: core.JaxprEqn
     overwritten: frozenset[str]
-    used: bool
+    uses: int
 
     @property
     def shape(self) -> Shape:
@@ -89,10 +90,8 @@ def evaluate(
     def read(atom: Any) -> Any:
         return constant(c, atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
 
-    def variables(atoms: Sequence[Any]) -> list[Any]:
-        return [atom for atom in atoms if not isinstance(atom, core.Literal)]
-
-    used = {v for eqn in jaxpr.eqns for v in variables(eqn.invars)} | {*variables(jaxpr.outvars)}
+    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
+    uses = collections.Counter(atom for atom in atoms if not isinstance(atom, core.Literal))
     last_write = {
         ref: number
         for number, equation in enumerate(jaxpr.eqns)
@@ -101,10 +100,10 @@ def evaluate(
     for number, equation in enumerate(jaxpr.eqns):
         pending = [ref for ref, last in last_write.items() if last >= number and ref in values]
         later = {values[ref].pointer for ref in pending}
-        site = Site(c, equation, overwritten | later, not used.isdisjoint(equation.outvars))
+        site = Site(c, equation, overwritten | later, sum(uses[v] for v in equation.outvars))
         operands = [read(atom) for atom in equation.invars]
         for variable, result in zip(equation.outvars, _apply(site, operands), strict=True):
-            values[variable] = _kept_shallow(c, result, operands) if variable in used else result
+            values[variable] = _kept_shallow(c, result, operands) if uses[variable] else result
     return [read(atom) for atom in jaxpr.outvars]
 
 
