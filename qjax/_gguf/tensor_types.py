@@ -9,7 +9,7 @@ import numpy as np
 from qjax.formats import registry
 from qjax.formats.format import Format
 
-_PLAIN = {
+_PLAIN: dict[int, tuple[str, Any]] = {
     0: ("f32", np.float32),
     1: ("f16", np.float16),
     24: ("i8", np.int8),

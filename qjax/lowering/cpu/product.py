@@ -55,7 +55,7 @@ def compile_product(
     with jax.enable_x64(False):
         jaxpr = jax.make_jaxpr(kernel)(*operand_types(problem, tiling)).jaxpr
     results = [variable for equation in jaxpr.eqns for variable in equation.outvars]
-    slots = dict(zip([*jaxpr.invars, *results], itertools.count()))
+    slots: dict[Any, int] = dict(zip([*jaxpr.invars, *results], itertools.count()))
     # The weights are the first inputs of the last kernel, in the order of their names.
     fields = sorted(problem.format.fields, key=lambda field: field.name)
     prefetch = {
