@@ -132,3 +132,24 @@ def test_memory_does_not_grow_over_100_000_calls():
     before = resident_bytes()
     calls(100_000, x, w).block_until_ready()
     assert resident_bytes() - before < 1 << 20  # The smallest allocation a call would be 3 MB.
+
+
+_LOAD_FAR_APART = """
+import mmap, jax, numpy as np, qjax
+
+def kernel(x_ref, y_ref):
+    y_ref[...] = jax.numpy.log(jax.numpy.exp(x_ref[...]))  # Constants, and a call to libm.
+
+taken = []
+for size in range(8, 8 * 40, 8):
+    x = np.ones(size, np.float32)
+    assert np.allclose(qjax.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x), 1)
+    if size % 64 == 8:  # Address space only. The small pieces fill the gaps near the old code.
+        taken += [mmap.mmap(-1, n, mmap.MAP_PRIVATE, 0) for n in [8 << 30, *[1 << 20] * 1024]]
+        taken += [mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, 0) for _ in range(4096)]
+"""
+
+
+def test_kernels_load_after_gigabytes_of_weights_have_moved_free_memory_away():
+    result = subprocess.run([sys.executable, "-c", _LOAD_FAR_APART], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

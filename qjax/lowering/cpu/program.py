@@ -79,8 +79,11 @@ def build(stages: Sequence[Stage], threads: int, target: Target) -> Program:
 @tasks = internal constant [{len(tasks)} x %Task] [{", ".join(tasks)}]
 @plan = internal constant {{ ptr, i64, i64, i64 }} {{ {plan} }}
 declare ptr @qjax_handle(ptr, ptr)
+; The runtime may be loaded too far away for a direct call.
+@handle = internal global ptr @qjax_handle
 define ptr @{runtime.ENTRY}(ptr %frame) {{
-  %error = call ptr @qjax_handle(ptr %frame, ptr @plan)
+  %handle = load volatile ptr, ptr @handle
+  %error = call ptr %handle(ptr %frame, ptr @plan)
   ret ptr %error
 }}"""
     results = [

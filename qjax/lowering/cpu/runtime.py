@@ -56,7 +56,9 @@ def _engine() -> Any:
     """The one engine that holds all code. Nothing is ever unloaded: XLA keeps the addresses."""
     host = machine.host()
     generator = llvm.Target.from_triple(host.triple).create_target_machine(jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), generator)
+    # llvmlite's memory manager keeps a kernel's code beside its constants. LLVM's own may put them
+    # gigabytes apart, out of each other's reach, and then aborts.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), generator, use_lmm=True)
     _load(engine, host.object_code(runtime_ir(host.triple)))
     return engine
 
