@@ -171,7 +171,6 @@ CORNERS = {
     "a counter that wraps": wrapping_counter,
     "NumPy strides": lambda x: lax.slice(x, (0,), (8,), (np.int64(2),)),
     "an integer exponent": lambda x: lax.pow(x, jnp.arange(8)),
-    "a float16 sigmoid": lambda x: jax.nn.sigmoid((x - 12).astype(jnp.float16)) > 0,
     "bfloat16 NaNs": lambda x: lax.bitcast_convert_type(
         lax.bitcast_convert_type(~jnp.abs(x).astype(jnp.uint16), jnp.bfloat16), jnp.uint16
     ),
@@ -181,6 +180,12 @@ CORNERS = {
 @pytest.mark.parametrize("corner", CORNERS)
 def test_corners(corner):
     assert_as_interpreted(whole(CORNERS[corner]), normal(8), tolerance=1e-4)
+
+
+def test_a_float16_sigmoid_does_not_overflow_on_the_way():
+    x = np.arange(-15, -7, dtype=np.float16)
+    expected = 1 / (1 + np.exp(-x.astype(np.float64)))
+    np.testing.assert_allclose(whole(jax.nn.sigmoid)(qjax.pallas_call)(x), expected, atol=2e-7)
 
 
 def test_negative_starts_and_blocks_count_from_the_end():
