@@ -4,7 +4,6 @@
 `program` joins kernels into one call, which `runtime` loads.
 """
 
-import dataclasses
 import os
 import sys
 from collections.abc import Iterable, Mapping
@@ -43,10 +42,8 @@ def configure(problem: Problem, device: Device, config: Config) -> Config:
 
 
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
-    default = configure(problem, device, Config())
-    yield from row_lanes.candidates(problem, default)
-    if default.num_threads and default.num_threads > 1:
-        yield dataclasses.replace(default, num_threads=default.num_threads // 2)
+    # Fewer threads are not tried: they win while a core is busy, and the result would outlast that.
+    return row_lanes.candidates(problem, configure(problem, device, Config()))
 
 
 def run(
