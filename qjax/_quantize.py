@@ -268,6 +268,6 @@ def _quantize_blocks(
                 f"{field.name!r}. Fields hold integers: cast codes, and view a float as its bits."
             )
         # Whatever a NaN became must not spill into the values that share its word.
-        mask = np.uint32(2 ** field.source.shape[1] - 1).view(np.int32)
+        mask = np.uint32(2**field.width - 1).view(np.int32)
         words[field.name] = pack_values(format, field, values[field.name].astype(jnp.int32) & mask)
     return words

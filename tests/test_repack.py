@@ -5,6 +5,7 @@ import pytest
 
 import qjax
 from qjax.formats import layout, registry
+from qjax.formats.field import EvenSigns
 
 
 @pytest.mark.parametrize("name", qjax.formats.names())
@@ -22,6 +23,8 @@ def test_each_bit_goes_where_its_field_says_across_chunks(name, monkeypatch):
     for field in format.fields:
         source = header.reshape(2 * n, -1) if field.per_row else blocks
         bits = np.unpackbits(source, axis=1, bitorder="little")[:, field.source].astype(np.int64)
+        if isinstance(field, EvenSigns):
+            bits = np.dstack([bits, bits.sum(-1) % 2]).reshape(len(source), -1, 1)
         bits[..., -1] ^= field.signed
         values = (bits << np.arange(bits.shape[-1])).sum(-1).reshape(len(source), field.words, -1)
         expected = (values << field.shifts(format.block_size)).sum(-1).astype(field.dtype)

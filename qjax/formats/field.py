@@ -65,9 +65,14 @@ class Field:
         return self.source.shape[0]
 
     @property
+    def width(self) -> int:
+        """The bits of a value in the file."""
+        return self.source.shape[1]
+
+    @property
     def bits(self) -> int:
         """The stored width: a power of two, so that unpacking is a shift and a mask."""
-        return 1 << (self.source.shape[1] - 1).bit_length()
+        return 1 << (self.width - 1).bit_length()
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -102,6 +107,19 @@ class Field:
             return index % QUAD * 8 + index // QUAD * self.bits
         return index * self.bits
 
+    def stored_bits(self, block_size: int) -> np.ndarray:
+        """`[count, width]`: the position of each bit in a block's stored words, 32 to a word."""
+        words = np.arange(self.words)[:, np.newaxis]
+        return bits_from(32 * words + self.shifts(block_size), self.width)
+
+    def copies(self, block_size: int) -> np.ndarray:
+        """`[2, bits]`: the position of each bit in the file's block, and in the stored words."""
+        return np.stack([self.source, self.stored_bits(block_size)]).reshape(2, -1)
+
+    def parities(self, block_size: int) -> np.ndarray:
+        """Like `copies`, for stored bits that the file lacks: each is the XOR of its pairs' bits."""
+        return np.empty((2, 0), int)
+
     def check_fits(self, block_size: int) -> None:
         per_weight = self.count == block_size
         if block_size % self.count or (not per_weight and self.count > block_size // QUAD):
@@ -111,6 +129,29 @@ class Field:
             )
         if self.bits > (widest := 8 if per_weight else 32):
             raise ValueError(
-                f"Field {self.name!r} has {self.source.shape[1]} bits a value; the limit is "
+                f"Field {self.name!r} has {self.width} bits a value; the limit is "
                 f"{widest}. Split it into several fields."
             )
+
+
+class EvenSigns(Field):
+    """A sign for each weight. The file has seven of each eight; the last makes their number even.
+
+    So `source` is `[count / 8, 7]`. The eighth are stored too, which spares the kernels the count.
+    """
+
+    @property
+    def count(self) -> int:
+        return 8 * len(self.source)
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def copies(self, block_size: int) -> np.ndarray:
+        sevens = self.stored_bits(block_size).reshape(-1, 8)[:, :7]
+        return np.stack([self.source, sevens]).reshape(2, -1)
+
+    def parities(self, block_size: int) -> np.ndarray:
+        eighths = self.stored_bits(block_size).reshape(-1, 8)[:, 7]
+        return np.stack([self.source.ravel(), eighths.repeat(7)])

@@ -10,25 +10,23 @@ import jax
 import numpy as np
 from gguf import quants
 
-from qjax.formats.field import EACH_BYTE, Field, bits_from, float16, packed
-from qjax.formats.format import Fields, Format, Terms, Transcoding
+from qjax.formats.field import EACH_BYTE, EvenSigns, Field, bits_from, float16, packed
+from qjax.formats.format import Fields, Format, Terms
 from qjax.formats.quantizers.grid import Grid, ShiftedGrid, SignedGrid
 from qjax.formats.quantizers.scales import SubScales
 from qjax.formats.quantizers.search import Search, spread
 
 
-def _codebook(grid: Any) -> np.ndarray:
-    """The words for one of the gguf package's grids."""
+def _points(grid: Any) -> np.ndarray:
+    """`[points, 4 or 8]`: one of the gguf package's grids."""
     grid.init_grid()
-    points = np.searchsorted(grid.grid_map, grid.grid[0, 0])
+    return grid.grid[0, 0]
+
+
+def _codebook(grid: Any) -> np.ndarray:
+    points = np.searchsorted(grid.grid_map, _points(grid))
     place = np.arange(points.shape[-1])
     return (points << place % 4 * 8 + place // 4 * 4).sum(axis=1).astype(np.int32)
-
-
-def _grid(grid: type) -> Grid:
-    """One of the gguf package's grids, ready for searching."""
-    grid.init_grid()  # type: ignore[attr-defined]
-    return Grid(grid.grid[0, 0])  # type: ignore[attr-defined]
 
 
 def _search(
@@ -56,37 +54,6 @@ def _point_of_eight(f: Fields, index: jax.Array) -> jax.Array:
     return f.lookup(index) >> (f.quad & 1) * 4 & 0x0F * EACH_BYTE
 
 
-def _eighth_signs(file_bytes: int, starts: np.ndarray) -> tuple[Field, Transcoding]:
-    """Signs that a file keeps seven to each eight weights, the eighth making their number even.
-
-    The eighth are worked out once, at load, into four bytes after the block.
-    """
-    starts = starts.reshape(8, 4)  # A row for each group of 32 weights.
-    first, second = (starts[:2, 0] // 8).tolist()
-    shifts = (starts[0] - 8 * first).tolist()
-    window = np.dtype("<u4" if max(shifts) + 7 <= 32 else "<u8")
-    places = sum(1 << shift for shift in shifts)
-    gather = sum(1 << shifts[-1] - shift + place for place, shift in enumerate(shifts))
-
-    def expand(blocks: np.ndarray) -> np.ndarray:
-        expanded = np.empty((len(blocks), file_bytes + 4), np.uint8)
-        expanded[:, :file_bytes] = blocks
-        strides = second - first, file_bytes + 4
-        groups = np.ndarray((8, len(blocks)), window, expanded, first, strides).copy()
-        eighths = np.zeros(len(blocks), window)
-        for index, group in enumerate(groups):
-            pairs = group ^ group >> 1
-            odd = pairs ^ pairs >> 2 ^ pairs >> 4 ^ group >> 6  # Over the 7 bits from each bit.
-            # One product brings the four parities together, and a shift puts them in their place.
-            eighths |= ((odd & places) * gather >> shifts[-1] & 15) << 4 * index
-        expanded[:, file_bytes:].view("<u4")[:, 0] = eighths
-        return expanded
-
-    source = np.hstack([bits_from(starts, 7), packed(byte=file_bytes, count=32, bits=1)])
-    transcoding = Transcoding(file_bytes, expand, lambda blocks: blocks[:, :file_bytes])
-    return Field("signs", source.reshape(256, 1)), transcoding
-
-
 _D = Field("d", packed(byte=0, bits=16))
 _GROUP = np.arange(8)[:, np.newaxis]  # Of 32 weights.
 _EIGHT = np.arange(4)  # Within a group.
@@ -98,7 +65,6 @@ def _decode_iq2(f: Fields, index: jax.Array) -> Terms:
     return Terms(_point_of_eight(f, index) | f.signs << 3, float16(f.d) * 0.125, 2 * f.sub + 1)
 
 
-_IQ2_XXS_SIGNS, _IQ2_XXS_TRANSCODING = _eighth_signs(66, 48 + 64 * _GROUP + 7 * _EIGHT)
 IQ2_XXS = Format(
     name="iq2_xxs",
     ggml_type=16,
@@ -106,16 +72,15 @@ IQ2_XXS = Format(
     fields=(
         _D,
         Field("index", bits_from(16 + 64 * _GROUP + 8 * _EIGHT, 8)),
-        _IQ2_XXS_SIGNS,
+        EvenSigns("signs", bits_from(48 + 64 * _GROUP + 7 * _EIGHT, 7)),
         Field("sub", bits_from(76 + 64 * _GROUP, 4)),
     ),
     decode=lambda f: _decode_iq2(f, f.index),
     max_code=15,
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_XXS),
-    transcoding=_IQ2_XXS_TRANSCODING,
     quantize=_search(
-        SignedGrid(_grid(quants.IQ2_XXS), even=True),
+        SignedGrid(Grid(_points(quants.IQ2_XXS)), even=True),
         32,
         SubScales(range(1, 32, 2), unit=0.125),
         peaks=(32, 62),
@@ -123,7 +88,6 @@ IQ2_XXS = Format(
 )
 
 _IQ2_XS_ENTRIES = packed(byte=2, count=32, bits=16)
-_IQ2_XS_SIGNS, _IQ2_XS_TRANSCODING = _eighth_signs(74, _IQ2_XS_ENTRIES[:, 9])
 IQ2_XS = Format(
     name="iq2_xs",
     ggml_type=17,
@@ -132,16 +96,15 @@ IQ2_XS = Format(
         _D,
         Field("index", _IQ2_XS_ENTRIES[:, :8]),
         Field("index_high", _IQ2_XS_ENTRIES[:, 8:9]),
-        _IQ2_XS_SIGNS,
+        EvenSigns("signs", _IQ2_XS_ENTRIES[:, 9:]),
         Field("sub", packed(byte=66, count=16, bits=4)),
     ),
     decode=lambda f: _decode_iq2(f, f.index | f.index_high << 8),
     max_code=15,
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_XS),
-    transcoding=_IQ2_XS_TRANSCODING,
     quantize=_search(
-        SignedGrid(_grid(quants.IQ2_XS), even=True),
+        SignedGrid(Grid(_points(quants.IQ2_XS)), even=True),
         16,
         SubScales(range(1, 32, 2), unit=0.125),
         peaks=(28, 56),
@@ -164,11 +127,13 @@ IQ2_S = Format(
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_S),
     quantize=_search(
-        SignedGrid(_grid(quants.IQ2_S)), 16, SubScales(range(1, 32, 2), unit=0.125), peaks=(28, 56)
+        SignedGrid(Grid(_points(quants.IQ2_S))),
+        16,
+        SubScales(range(1, 32, 2), unit=0.125),
+        peaks=(28, 56),
     ),
 )
 
-_IQ3_XXS_SIGNS, _IQ3_XXS_TRANSCODING = _eighth_signs(98, 528 + 32 * _GROUP + 7 * _EIGHT)
 IQ3_XXS = Format(
     name="iq3_xxs",
     ggml_type=18,
@@ -176,16 +141,15 @@ IQ3_XXS = Format(
     fields=(
         _D,
         Field("index", packed(byte=2, count=64, bits=8)),
-        _IQ3_XXS_SIGNS,
+        EvenSigns("signs", bits_from(528 + 32 * _GROUP + 7 * _EIGHT, 7)),
         Field("sub", bits_from(556 + 32 * _GROUP, 4)),
     ),
     decode=lambda f: Terms(f.lookup(f.index) | f.signs << 3, float16(f.d) * 0.25, 2 * f.sub + 1),
     max_code=15,
     levels=_signed_levels(quants.IQ3_XXS.grid_map),
     codebook=_codebook(quants.IQ3_XXS),
-    transcoding=_IQ3_XXS_TRANSCODING,
     quantize=_search(
-        SignedGrid(_grid(quants.IQ3_XXS), even=True),
+        SignedGrid(Grid(_points(quants.IQ3_XXS)), even=True),
         32,
         SubScales(range(1, 32, 2), unit=0.25),
         peaks=(46, 72),
@@ -210,7 +174,7 @@ IQ3_S = Format(
     levels=_signed_levels(quants.IQ3_S.grid_map),
     codebook=_codebook(quants.IQ3_S),
     quantize=_search(
-        SignedGrid(_grid(quants.IQ3_S)), 32, SubScales(range(1, 32, 2)), peaks=(11.5, 17.5)
+        SignedGrid(Grid(_points(quants.IQ3_S))), 32, SubScales(range(1, 32, 2)), peaks=(11.5, 17.5)
     ),
 )
 
@@ -241,7 +205,7 @@ IQ1_S = Format(
     zero=9,
     codebook=_IQ1_CODEBOOK,
     quantize=_search(
-        ShiftedGrid(_grid(quants.IQ1_S), shift=0.125, span=32),
+        ShiftedGrid(Grid(_points(quants.IQ1_S)), shift=0.125, span=32),
         32,
         SubScales(range(1, 16, 2)),
         peaks=(1, 2.5),
@@ -266,7 +230,7 @@ IQ1_M = Format(
     zero=9,
     codebook=_IQ1_CODEBOOK,
     quantize=_search(
-        ShiftedGrid(_grid(quants.IQ1_S), shift=0.125, span=8),
+        ShiftedGrid(Grid(_points(quants.IQ1_S)), shift=0.125, span=8),
         16,
         SubScales(range(1, 16, 2)),
         peaks=(0.9, 2.2),

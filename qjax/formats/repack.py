@@ -133,33 +133,30 @@ def _follow(recipe: _Recipe, sources: np.ndarray, targets: np.ndarray) -> None:
 
 @functools.cache
 def _plan(fields: tuple[Field, ...], block_size: int) -> _Plan:
-    file_bits, stored_bits = [], []
-    signs: list[int] = []
-    first_word = 0
+    copies, parities, flips = [], [], []
     for field in fields:
-        words = first_word + np.arange(field.words)[:, np.newaxis]
-        starts = (32 * words + field.shifts(block_size)).reshape(-1, 1)
-        bits = starts + np.arange(field.source.shape[1])
-        file_bits.append(field.source.ravel())
-        stored_bits.append(bits.ravel())
-        signs += bits[:, -1].tolist() if field.signed else []
-        first_word += field.words
-    file, stored = np.concatenate(file_bits), np.concatenate(stored_bits)
-    flips = np.zeros(first_word, _WORD)
-    for bit in signs:
-        flips[bit // 32] |= 1 << bit % 32
+        earlier_fields = np.array([[0], [32 * len(flips)]])
+        copies.append(field.copies(block_size) + earlier_fields)
+        parities.append(field.parities(block_size) + earlier_fields)
+        top_bits = sum(1 << int(shift) + field.width - 1 for shift in field.shifts(block_size))
+        flips += [top_bits if field.signed else 0] * field.words
+    file, stored = np.hstack(copies)
+    origins, destinations = np.hstack(copies + parities)
 
     def moves(lead: int) -> int:
         origin = file + 8 * lead
         return len(set(zip(origin // 32, stored // 32, origin - stored, strict=True)))
 
     lead = min(range(4), key=moves)
-    file = file + 8 * lead
-    return _Plan(lead, file.size // 8, flips, _recipe(file, stored), _recipe(stored, file))
+    reading, writing = _recipe(origins + 8 * lead, destinations), _recipe(stored, file + 8 * lead)
+    return _Plan(lead, file.size // 8, np.array(flips, _WORD), reading, writing)
 
 
 def _recipe(origins: np.ndarray, destinations: np.ndarray) -> _Recipe:
-    """The cheaper of moves and lookups for each word, given where each bit comes from and goes."""
+    """The cheaper of moves and lookups for each word, given where each bit comes from and goes.
+
+    A bit with several origins is their XOR.
+    """
     by_word = collections.defaultdict(list)
     for origin, destination in zip(origins.tolist(), destinations.tolist(), strict=True):
         by_word[destination // 32].append((origin, destination % 32))
@@ -174,6 +171,6 @@ def _recipe(origins: np.ndarray, destinations: np.ndarray) -> _Recipe:
             continue
         tables: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(256, _WORD))
         for origin, bit in bits:
-            tables[origin // 8] |= (np.arange(256, dtype=_WORD) >> origin % 8 & 1) << bit
+            tables[origin // 8] ^= (np.arange(256, dtype=_WORD) >> origin % 8 & 1) << bit
         recipe[word] = [_Lookup(byte // 4, byte % 4, table) for byte, table in tables.items()]
     return recipe

@@ -51,10 +51,10 @@ def _random_records(
     """uint8 `[count, bytes]`: the blocks, or the row headers, that `fields` make up."""
     bits = np.empty((sum(field.source.size for field in fields), count), np.uint8)
     for field in fields:
-        width = field.source.shape[1]
-        values = rng.choice(choices[field.name], (field.count, count))
+        positions = field.source.reshape(-1, field.width)  # Of the values that the file keeps.
+        values = rng.choice(choices[field.name], (len(positions), count))
         if field.signed:
-            values ^= 1 << width - 1
-        for bit in range(width):
-            bits[field.source[:, bit]] = values >> bit & 1
+            values ^= 1 << field.width - 1
+        for bit in range(field.width):
+            bits[positions[:, bit]] = values >> bit & 1
     return np.ascontiguousarray(np.packbits(bits, axis=0, bitorder="little").T)

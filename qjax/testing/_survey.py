@@ -107,7 +107,7 @@ def survey(format: Format) -> Survey:
 
 def _all_values(field: Field, rng: np.random.Generator) -> np.ndarray:
     """Every value of a field, or of its top bits if it is wide."""
-    width = field.source.shape[1]
+    width = field.width
     low_bits = max(0, width - _SAMPLE_BITS)
     top = np.arange(_SAMPLES) % (1 << width - low_bits)
     return top << low_bits | rng.integers(1 << low_bits, size=_SAMPLES)
