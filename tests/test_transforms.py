@@ -148,6 +148,21 @@ def test_vmap_within_a_matrix_is_refused():
         jax.vmap(lambda w: X @ w.T)(weights((N, K))[0])
 
 
+@pytest.mark.parametrize("axis", [1, -3])
+@pytest.mark.parametrize("use", [lambda w: X @ w.T, qjax.dequantize, lambda w: w[2]])
+def test_vmap_over_as_many_tiles_as_there_are_matrices_is_refused(use, axis):
+    stack, _ = weights((3, N, K))
+    assert jax.tree.leaves(stack)[0].shape[:2] == (3, 3)
+    for function in use, jax.jit(use):
+        with pytest.raises(ValueError, match="leading axis"):
+            jax.vmap(function, in_axes=axis)(stack)
+
+
+def test_vmap_over_a_later_leading_axis():
+    stack, dense = weights((2, 3, N, K))
+    assert_close(jax.vmap(lambda w: X @ w.mT, in_axes=1)(stack), X @ dense.swapaxes(0, 1).mT)
+
+
 @pytest.mark.parametrize("over", ["indices", "stack"])
 def test_scan_with_checkpoint(over):
     stack, dense = weights((3, K, K))

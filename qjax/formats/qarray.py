@@ -13,6 +13,7 @@ import numpy as np
 from qjax.formats import registry
 from qjax.formats.format import Format
 from qjax.formats.layout import LAYOUT_VERSION, TILE, tiles_for
+from qjax.formats.vmap_guard import refuse_vmap_within_matrices
 
 Axes = tuple[str, ...]  # The mesh axes that split one axis of an array.
 Spec = tuple[Axes, ...]
@@ -221,7 +222,9 @@ def checked_words(w: QArray) -> dict[str, Any]:
     """The leaves, sure to agree with each other, since a kernel trusts their sizes."""
     format, words = w.format, dict(w._words)
     blocks = (w.shape[-1] + w._structure.k_padding) // format.block_size
-    outer = words[format.block_fields[0].name].shape[:-2]
+    first = words[format.block_fields[0].name]
+    refuse_vmap_within_matrices(first)
+    outer = first.shape[:-2]
     for field in format.fields:
         a = words[field.name]
         if field.per_row and a.shape[-2:-1] > (field.words,):  # A copy for each shard along K.
