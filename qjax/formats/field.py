@@ -117,7 +117,7 @@ class Field:
         return np.stack([self.source, self.stored_bits(block_size)]).reshape(2, -1)
 
     def parities(self, block_size: int) -> np.ndarray:
-        """Like `copies`, for stored bits that the file lacks: each is the XOR of its pairs' bits."""
+        """Like `copies`, for stored bits that the file lacks: each is the XOR of several."""
         return np.empty((2, 0), int)
 
     def check_fits(self, block_size: int) -> None:

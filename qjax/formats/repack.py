@@ -133,7 +133,8 @@ def _follow(recipe: _Recipe, sources: np.ndarray, targets: np.ndarray) -> None:
 
 @functools.cache
 def _plan(fields: tuple[Field, ...], block_size: int) -> _Plan:
-    copies, parities, flips = [], [], []
+    copies, parities = [], []
+    flips: list[int] = []
     for field in fields:
         earlier_fields = np.array([[0], [32 * len(flips)]])
         copies.append(field.copies(block_size) + earlier_fields)
