@@ -79,6 +79,51 @@ def test_requantizing_experts_in_place_and_in_pieces(folder, monkeypatch):
     np.testing.assert_array_equal(down.data, gguf.quantize(values, Type.Q8_0))
 
 
+def importance_file(name, sums, counts):
+    return build(
+        [tensor(f"{name}.in_sum2", np.float32(sums)), tensor(f"{name}.counts", np.float32(counts))]
+    )
+
+
+def test_each_expert_is_quantized_by_its_own_importance(folder, monkeypatch, capsys):
+    monkeypatch.setattr(quantize, "_PIECE_WEIGHTS", 16 * 64)
+    values = normal(3, 24, 64)
+    (folder / "m.gguf").write_bytes(build([tensor(n, values) for n in ("up.weight", "b.weight")]))
+    # The first expert's first columns count, the second's last, and the third saw no token.
+    sums = np.ones((3, 64))
+    sums[0, 0::32], sums[1, 31::32], sums[2] = 1e4, 1e4, 0
+    (folder / "i.gguf").write_bytes(importance_file("up.weight", sums, [[5], [9], [0]]))
+    assert main(["quantize", "m.gguf", "out.gguf", "--format=q4_0", "--imatrix=i.gguf"]) == 0
+    assert capsys.readouterr().out.endswith("has nothing for b.weight.\n")
+
+    up, other = read("out.gguf").values()
+    np.testing.assert_array_equal(other.data, gguf.quantize(values, Type.Q4_0))
+    ours = np.square(gguf.dequantize(up.data, Type.Q4_0) - values)
+    plain = np.square(rounded(values, Type.Q4_0) - values)
+    assert ours[0, :, 0::32].sum() < 0.1 * plain[0, :, 0::32].sum()
+    assert ours[1, :, 31::32].sum() < 0.1 * plain[1, :, 31::32].sum()
+    assert ours[2].sum() < plain[2].sum()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"\x01\0\0\0\x0b\0\0\0wide.weight", "--in-file"),
+        (build([tensor("wide.weight", normal(16, 256))]), "no importance matrix"),
+        (importance_file("other.weight", np.ones(256), [1]), "names none"),
+        (importance_file("wide.weight", np.ones(64), [1]), "(1, 64) for 'wide.weight'"),
+        (importance_file("wide.weight", np.ones((2, 256)), [1, 1]), "(2, 256) for 'wide.weight'"),
+        (importance_file("wide.weight", np.ones(256), [1, 1]), "corrupt"),
+        (importance_file("wide.weight", np.full(256, np.inf), [1]), "corrupt"),
+    ],
+    ids=["older layout", "model", "names", "columns", "experts", "counts", "infinite"],
+)
+def test_the_wrong_importance_matrix_is_refused(folder, capsys, contents, message):
+    (folder / "i.gguf").write_bytes(contents)
+    assert main(["quantize", "in.gguf", "out.gguf", "--format=q4_0", "--imatrix=i.gguf"]) == 1
+    assert message in capsys.readouterr().err and not (folder / "out.gguf").exists()
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [

@@ -15,7 +15,7 @@ import qjax
 from examples import llama
 from examples.vocabulary import Vocabulary
 from qjax._cli import main
-from tests import real_model
+from tests import oracle, real_model
 from tests.gguf_files import Type, build, normal, rounded, tensor
 
 WIDTH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN, TOKENS = 64, 4, 2, 16, 96, 48
@@ -252,3 +252,25 @@ def test_llama_cpp_runs_a_file_from_qjax_quantize(tmp_path, text):
     actual, expected = (perplexity_in_llama_cpp(path, text) for path in (ours, theirs))
     print(f"{actual}, and {expected} from llama-quantize")
     assert actual <= 1.01 * expected  # Lower is better, and qjax searches harder.
+
+
+@pytest.mark.slow
+def test_an_importance_matrix_serves_as_well_as_in_llama_quantize(tmp_path, text):
+    source, imatrix = real_model.gguf_path(), tmp_path / "imatrix.gguf"
+    ours, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    run("llama-imatrix", "-m", source, "-f", text, "-o", imatrix, "-c", 256, "--chunks", 1)
+    run("llama-quantize", "--imatrix", imatrix, "--pure", source, theirs, "Q4_0")
+    assert main(["quantize", str(source), str(ours), "--format=q4_0", f"--imatrix={imatrix}"]) == 0
+
+    originals, *results, sums = (
+        {t.name: gguf.dequantize(t.data, t.tensor_type) for t in gguf.GGUFReader(path).tensors}
+        for path in (source, ours, theirs, imatrix)
+    )
+    names = [name for name in originals if f"{name}.in_sum2" in sums]
+    assert len(names) == 210
+    for name in names:
+        actual, expected = (
+            oracle.relative_error(result[name], originals[name], sums[f"{name}.in_sum2"].ravel())
+            for result in results
+        )
+        assert actual <= 1.01 * expected, name

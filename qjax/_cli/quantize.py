@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import gguf
@@ -13,6 +14,7 @@ from tqdm import tqdm
 
 from qjax._gguf import save, tensor_types
 from qjax._gguf.header import Entry
+from qjax._gguf.importance import read_importance
 from qjax._gguf.load import load_gguf, mapped
 from qjax._quantize import quantize
 from qjax._table import printable
@@ -47,6 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="REGEX=FORMAT",
         help="another format for the matrices whose names match; the first match counts",
     )
+    parser.add_argument(
+        "--imatrix",
+        metavar="FILE",
+        help="a GGUF file from llama-imatrix, which says how much each column's error counts",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -59,6 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
     for pattern, _ in rules:
         if not any(pattern.search(entry.name) for entry in matrices):
             raise ValueError(f"--tensor-format {pattern.pattern!r} matches no matrix.")
+    importance = {} if arguments.imatrix is None else _importance_of(matrices, arguments.imatrix)
 
     plan = {name: save.plan_copy(entry) for name, entry in model._entries.items()}
     targets = {}
@@ -71,9 +79,13 @@ def run(arguments: argparse.Namespace) -> None:
     total = sum(math.prod(plan[name].shape) for name in targets)
     with tqdm(total=total, unit=" weights", unit_scale=True, disable=None) as progress:
         for name, format in targets.items():
-            plan[name] = _plan_quantized(model._entries[name], format, progress)
+            plan[name] = _plan_quantized(
+                model._entries[name], format, importance.get(name), progress
+            )
         save.write_file(arguments.output, list(plan.values()), _restamp(model.metadata, default))
     print(f"Quantized {len(targets)} tensors and copied {len(plan) - len(targets)}.")
+    if importance and (lacking := [name for name in targets if name not in importance]):
+        print(printable(f"The importance matrix has nothing for {', '.join(lacking)}."))
 
 
 def _gguf_format(name: str) -> Format:
@@ -110,6 +122,23 @@ def _is_matrix(entry: Entry) -> bool:
     )
 
 
+def _importance_of(matrices: Sequence[Entry], path: str) -> dict[str, np.ndarray]:
+    """An importance matrix, checked against the model before any work is done."""
+    importance = read_importance(path)
+    covered = [entry for entry in matrices if entry.name in importance]
+    mend = "Make one from this model with llama-imatrix."
+    if not covered:
+        raise ValueError(f"{path!r} names none of the model's matrices. {mend}")
+    for entry in covered:
+        shape = importance[entry.name].shape
+        if shape[1] != entry.shape[-1] or shape[0] not in (1, math.prod(entry.shape[:-2])):
+            raise ValueError(
+                f"{path!r} has values of shape {shape} for {entry.name!r}, whose shape is "
+                f"{entry.shape}. {mend}"
+            )
+    return importance
+
+
 def _fitting(format: Format, k: int) -> Format:
     choices = map(registry.get, (format.name, _FALLBACKS.get(format.name, "f16"), "f16"))
     return next(choice for choice in choices if choice.fits(k))
@@ -125,20 +154,33 @@ def _restamp(metadata: dict[str, object], format: Format) -> dict[str, object]:
     return stamped
 
 
-def _plan_quantized(entry: Entry, format: Format, progress: tqdm) -> save.Planned:
+def _pieces(
+    entry: Entry, importance: np.ndarray | None
+) -> Iterator[tuple[slice, np.ndarray | None]]:
+    """Runs of a tensor's rows, each with the one importance that holds for all of it."""
+    parts = [None] if importance is None else list(importance)
+    rows = math.prod(entry.shape[:-1]) // len(parts)
+    step = max(1, _PIECE_WEIGHTS // (entry.shape[-1] * layout.TILE)) * layout.TILE
+    for number, part in enumerate(parts):
+        end = (number + 1) * rows
+        for start in range(number * rows, end, step):
+            yield slice(start, min(start + step, end)), part
+
+
+def _plan_quantized(
+    entry: Entry, format: Format, importance: np.ndarray | None, progress: tqdm
+) -> save.Planned:
     """A tensor that is quantized as it is written, a few rows at a time."""
-    rows, k = math.prod(entry.shape[:-1]), entry.shape[-1]
-    step = max(1, _PIECE_WEIGHTS // (k * layout.TILE)) * layout.TILE
 
     def write(file: BinaryIO) -> None:
         sums = np.zeros(2)
         with mapped(entry) as raw:
-            for start in range(0, rows, step):
-                weights = _read_rows(entry, raw.reshape(rows, -1)[start : start + step])
+            for rows, emphasis in _pieces(entry, importance):
+                weights = _read_rows(entry, raw.reshape(math.prod(entry.shape[:-1]), -1)[rows])
                 try:
-                    quantized = quantize(weights, format)
+                    quantized = quantize(weights, format, importance=emphasis)
                 except ValueError as error:
-                    place = f" from row {start} on" if start else ""
+                    place = f" from row {rows.start} on" if rows.start else ""
                     raise ValueError(f"In tensor {entry.name!r}{place}: {error}") from None
                 save.write_tensor(file, quantized)
                 sums += np.asarray(_squares(weights, dequantize(quantized)))
