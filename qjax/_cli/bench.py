@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     sources = _from_file(arguments) if arguments.file else _seeded(arguments)
     rows: list[tuple[str, ...]] = []
     total = len(sources) * len(arguments.m) * len(set(arguments.activations))
-    with tqdm(total=total, desc="timing", leave=False) as bar:
+    with tqdm(total=total, desc="timing", leave=False, disable=None) as bar:
         for source in sources:
             for row in _measure(source(), arguments):
                 rows.append(row)

@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
             return "FAIL"
 
     rows = []
-    for format, backend in tqdm(jobs, desc="checking", unit="format", leave=False):
+    for format, backend in tqdm(jobs, desc="checking", unit="format", leave=False, disable=None):
         label = f"{format.name} on {backend}"
         checks = {"take": functools.partial(_check_take, format)} | {
             column.title: functools.partial(_check, column, format, backend) for column in columns
