@@ -178,6 +178,18 @@ def test_weights_whose_scale_would_round_to_zero_survive():
     assert oracle.relative_error(round_trip(weights, "q6_k"), weights) < 1e-3
 
 
+@oracle.needs_ggml
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_xs"])
+def test_a_few_columns_that_outweigh_all_others(format):
+    # As the massive activations of real models do.
+    importance = IMPORTANCE * np.where(np.arange(K) % 307 == 5, 1e5, 1).astype(np.float32)
+    theirs = ggml.dequantize(ggml.quantize(NORMAL, format, importance), format)
+    ours = round_trip(NORMAL, format, importance)
+    errors = [oracle.relative_error(each, NORMAL, importance) for each in (ours, theirs)]
+    assert errors[0] <= 1.01 * errors[1]
+
+
 @pytest.mark.parametrize("format", sorted(QUICK_WEIGHTED))
 class TestImportance:
     def test_only_ratios_matter(self, format):

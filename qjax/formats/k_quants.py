@@ -63,7 +63,8 @@ Q3_K = Format(
         group_size=16,
         alphabet=Integers(-4, 3, split_at=2),
         scales=SubScales(range(-32, 32), split_at=4),
-        peaks=spread(-4.8, -3, 7) + spread(2.6, 3.6, 3),
+        # The first two clip hard, to give a small weight of great importance a level other than 0.
+        peaks=(-8, -6, *spread(-4.8, -3, 7), *spread(2.6, 3.6, 3)),
     ),
 )
 

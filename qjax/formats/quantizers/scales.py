@@ -106,8 +106,14 @@ class SubScales:
     def _block_scale(self, wanted: jax.Array, stiffness: jax.Array) -> jax.Array:
         """The float16 whose multiples best match `wanted`. A miss costs `stiffness * miss**2`."""
         fitting = extreme(wanted, IN_BLOCK) / max(self.factors, key=abs)
+        trials = fitting * along_first_axis(_BLOCK_SCALE_TRIALS)
+        factors = self._nearest(wanted, trials)
 
-        bits = _scale_bits(fitting * along_first_axis(_BLOCK_SCALE_TRIALS))
-        misses = float16(bits) * self._nearest(wanted, float16(bits)) - wanted
-        costs = (stiffness * misses**2).sum(IN_BLOCK, keepdims=True)
+        def weighted(values: jax.Array) -> jax.Array:
+            return (stiffness * values).sum(IN_BLOCK, keepdims=True)
+
+        # Least squares on each trial's factors, so that one group that outweighs the rest is met.
+        misses = wanted - trials * factors
+        bits = _scale_bits(trials + weighted(misses * factors) * reciprocal(weighted(factors**2)))
+        costs = weighted((wanted - float16(bits) * factors) ** 2)
         return jnp.take_along_axis(bits, costs.argmin(axis=0, keepdims=True), axis=0, mode="clip")
