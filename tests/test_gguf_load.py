@@ -102,6 +102,13 @@ def test_comfy_tensors_get_their_true_shape(load, shape):
     np.testing.assert_array_equal(qjax.dequantize(loaded), expected, strict=True)
 
 
+def test_a_comfy_tensor_of_several_pieces(load):
+    values, shape = normal(2101, 256), (2101, 16, 4, 4)
+    note = "comfy.gguf.orig_shape.t", array(5, 4, np.int32(shape).tobytes())
+    loaded = load(build([tensor("t", values, Type.Q4_1)], [note]))["t"]
+    np.testing.assert_array_equal(loaded, rounded(values, Type.Q4_1).reshape(shape), strict=True)
+
+
 def test_a_comfy_shape_of_another_size_is_refused(load):
     model = load(build([GOOD], [("comfy.gguf.orig_shape.good", array(5, 1, struct.pack("<i", 7)))]))
     with pytest.raises(ValueError, match=r"orig_shape\.good"):
@@ -263,6 +270,19 @@ def test_shards_may_be_links_to_files_of_other_names(shards, tmp_path):
     for index, shard in enumerate(shards):
         shard.symlink_to(shard.rename(tmp_path / f"blob{index}"))
     assert len(qjax.load_gguf(shards[1])) == 4
+
+
+def test_a_shard_is_not_saved_over(shards):
+    before = [shard.read_bytes() for shard in shards]
+    for shard in shards:
+        with pytest.raises(ValueError, match="it is a shard"):
+            qjax.save_gguf(shard, qjax.load_gguf(shard))
+    assert [shard.read_bytes() for shard in shards] == before
+
+    only_named_so = shards[0].with_name("whole-00001-of-00003.gguf")
+    for _ in range(2):
+        qjax.save_gguf(only_named_so, qjax.load_gguf(shards[0]))
+    assert len(qjax.load_gguf(only_named_so)) == 4
 
 
 def test_misplaced_renamed_and_missing_shards(shards, tmp_path):

@@ -1,5 +1,6 @@
 """save_gguf, checked with the gguf package's reader and against files built byte by byte."""
 
+import dataclasses
 import struct
 import weakref
 from collections.abc import Mapping
@@ -10,7 +11,8 @@ import numpy as np
 import pytest
 
 import qjax
-from tests.gguf_files import Type, array, build, normal, string, tensor
+from qjax.formats import registry
+from tests.gguf_files import Type, array, build, normal, string, tensor, uint32
 
 NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 
@@ -52,6 +54,44 @@ def test_a_loaded_file_saves_to_the_same_bytes(path, alignment, container):
     model = qjax.load_gguf(path)
     qjax.save_gguf(path, container(model), {**model.metadata})
     assert path.read_bytes() == original
+
+
+def test_a_loaded_model_brings_its_metadata(path):
+    original = build([tensor("t", normal(16))], [("key", uint32(7))], alignment=64)
+    path.write_bytes(original)
+    qjax.save_gguf(path, qjax.load_gguf(path))
+    assert path.read_bytes() == original
+    qjax.save_gguf(path, qjax.load_gguf(path), {})
+    assert path.read_bytes() == build([tensor("t", normal(16))])
+
+
+@pytest.fixture
+def variant(monkeypatch):
+    """Quantizes to a copy of Q4_0 with some changes, which no other test meets."""
+    monkeypatch.setattr(registry, "_FORMATS", dict(registry._FORMATS))
+    return lambda **changes: qjax.quantize(
+        normal(3, 64), dataclasses.replace(registry.get("q4_0"), name="variant", **changes)
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "loads_as"), [({}, "q4_0"), ({"zero": 7, "ggml_type": 1000}, "variant")]
+)
+def test_a_registered_format_is_saved(path, variant, changes, loads_as):
+    w = variant(**changes)
+    qjax.save_gguf(path, {"t": w})
+    loaded = qjax.load_gguf(path)["t"]
+    assert loaded.format.name == loads_as
+    np.testing.assert_array_equal(qjax.dequantize(loaded), qjax.dequantize(w))
+
+
+@pytest.mark.parametrize(
+    ("changes", "owner"),
+    [({"zero": 7}, "q4_0"), ({"ggml_type": 20}, "iq4_nl"), ({"ggml_type": 8}, "q8_0")],
+)
+def test_a_format_that_would_load_as_other_weights_is_refused(path, variant, changes, owner):
+    with pytest.raises(TypeError, match=f"'t' is variant, whose ggml_type.* is {owner}'s"):
+        qjax.save_gguf(path, {"t": variant(**changes)})
 
 
 def test_the_gguf_package_reads_what_is_saved(path):
@@ -123,6 +163,8 @@ def test_a_replaced_file_keeps_its_permissions(path):
         ({"t": np.zeros(2, np.uint32)}, {}, "'t' is uint32"),
         ({"t": qjax.from_bytes(bytes(8), "int8", shape=(1, 4))}, {}, "'t' is int8"),
         ({"t": {"nested": np.zeros(2)}}, {}, "Flatten"),
+        ([np.zeros(2)], {}, "dict from names to tensors, not a list"),
+        ("swapped.gguf", {}, "a path and then a dict"),
         ({}, {"k": None}, "'k'.*no type for None"),
         ({}, {"k": 1 << 70}, "'k'.*no type"),
         ({}, {"k": [1, "a"]}, "'k'.*one type"),

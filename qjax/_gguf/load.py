@@ -16,6 +16,7 @@ from qjax._gguf import tensor_types
 from qjax._gguf.header import Entry, read_header
 from qjax.formats import layout
 from qjax.formats.convert import dequantize, from_bytes
+from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
 
 Tensor = QArray | jax.Array | np.ndarray
@@ -23,6 +24,7 @@ Tensor = QArray | jax.Array | np.ndarray
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
 # ComfyUI flattens a tensor whose rows are not whole blocks, and notes its shape under this prefix.
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
+_PIECE_WEIGHTS = 1 << 18
 
 
 class Model(Mapping[str, Tensor]):
@@ -72,9 +74,8 @@ def load_gguf(path: str | os.PathLike[str]) -> Model:
     """
     path = os.fsdecode(path)
     header = read_header(path)
-    count = header[0].get("split.count", 1)
-    is_shard = isinstance(count, int | np.integer) and count > 1
-    shards = _read_shards(path, int(count)) if is_shard else [header]
+    count = _shard_count(header[0])
+    shards = _read_shards(path, count) if count > 1 else [header]
 
     entries: dict[str, Entry] = {}
     for _, shard_entries in shards:
@@ -82,12 +83,29 @@ def load_gguf(path: str | os.PathLike[str]) -> Model:
             if entries.setdefault(entry.name, entry) is not entry:
                 raise ValueError(f"Cannot read {path!r}: two tensors are named {entry.name!r}.")
     metadata = shards[0][0]
-    if is_shard and (expected := metadata.get("split.tensors.count", len(entries))) != len(entries):
+    expected = metadata.get("split.tensors.count", len(entries))
+    if count > 1 and expected != len(entries):
         raise ValueError(
             f"Cannot read {path!r}: its shards hold {len(entries)} tensors, not {expected!s:.20}. "
             "Check that they all come from one model."
         )
     return Model(metadata, entries)
+
+
+def is_shard(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is one of the files of a split model."""
+    name = os.fsdecode(path)
+    if not _SHARD_NAME.fullmatch(name) or not os.path.isfile(name):
+        return False
+    try:
+        return _shard_count(read_header(name)[0]) > 1
+    except ValueError:
+        return False
+
+
+def _shard_count(metadata: Mapping[str, Any]) -> int:
+    count = metadata.get("split.count", 1)
+    return int(count) if isinstance(count, int | np.integer) else 1
 
 
 def _read_shards(path: str, count: int) -> list[tuple[dict[str, Any], list[Entry]]]:
@@ -143,5 +161,17 @@ def _tensor(entry: Entry, raw: np.ndarray, shape: tuple[int, ...]) -> Tensor:
         return from_bytes(raw, format, shape=shape)
     if not raw.size:
         return jnp.zeros(shape, jnp.float32)
-    *rows, k = entry.shape
-    return dequantize(from_bytes(raw, format, shape=(math.prod(rows), k))).reshape(shape)
+    return _dense(raw, format, entry.shape[-1], shape)
+
+
+def _dense(raw: np.ndarray, format: Format, k: int, shape: tuple[int, ...]) -> jax.Array:
+    """Float32 weights of `shape` from the file's rows of `k`, made a piece at a time."""
+    weights = layout.aligned_empty(shape, np.dtype(np.float32))
+    # A block that stands alone can be a row. One long row would be padded to a whole tile.
+    k = k if format.row_fields or format.any_length else format.block_size
+    sources, rows = raw.reshape(-1, format.row_bytes(k)), weights.reshape(-1, k)
+    step = max(1, _PIECE_WEIGHTS // k)
+    for start in range(0, len(rows), step):
+        piece = rows[start : start + step]
+        piece[:] = dequantize(from_bytes(sources[start : start + step], format, shape=piece.shape))
+    return jax.device_put(weights)

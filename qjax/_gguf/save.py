@@ -14,7 +14,7 @@ import numpy as np
 
 from qjax._gguf import tensor_types
 from qjax._gguf.header import MAGIC, MAX_RANK, Entry, alignment_of
-from qjax._gguf.load import Model, Tensor, mapped
+from qjax._gguf.load import Model, Tensor, is_shard, mapped
 from qjax._gguf.values import encode_string, encode_value
 from qjax.formats.convert import to_bytes
 from qjax.formats.qarray import QArray
@@ -41,9 +41,16 @@ def save_gguf(
 
     Metadata from `load_gguf` keeps its types. A Python int is written as uint32, a list of them as
     int32, and a float as float32, where they fit; NumPy scalars and arrays choose other types.
+    A loaded model brings its own metadata, unless other is given.
     """
+    if not hasattr(tensors, "keys"):
+        raise TypeError(
+            "save_gguf takes a path and then a dict from names to tensors, not a "
+            f"{type(tensors).__name__}."
+        )
     if isinstance(tensors, Model):
         plan = [plan_copy(entry) for entry in tensors._entries.values()]
+        metadata = tensors.metadata if metadata is None else metadata
     else:
         plan = [_plan_tensor(name, tensors) for name in tensors]
     write_file(path, plan, metadata or {})
@@ -72,16 +79,10 @@ def _plan_tensor(name: str, tensors: Mapping[str, Tensor]) -> Planned:
         raise TypeError("save_gguf writes on the host. Call it outside jit.")
     if tensor.ndim > MAX_RANK:
         raise ValueError(f"Tensor {name!r} has {tensor.ndim} axes; the limit is {MAX_RANK}.")
-    if isinstance(tensor, QArray):
-        type_id, kind = tensor.format.ggml_type, tensor.format.name
-    else:
-        ids = {dtype: type_id for type_id, dtype in tensor_types.DTYPES.items()}
-        type_id, kind = ids.get(tensor.dtype), str(tensor.dtype)
-    if type_id is None:
-        raise TypeError(
-            f"Tensor {name!r} is {kind}, for which GGUF has no type. Quantize it to one of ggml's "
-            f"formats, or make it one of {', '.join(map(str, tensor_types.DTYPES.values()))}."
-        )
+    try:
+        type_id = tensor_types.id_of(tensor.format if isinstance(tensor, QArray) else tensor.dtype)
+    except TypeError as error:
+        raise TypeError(f"Tensor {name!r} is {error}") from None
     # The mapping may be lazy, so the tensor is fetched again and not kept.
     return Planned(name, tensor.shape, type_id, lambda file: write_tensor(file, tensors[name]))
 
@@ -94,6 +95,11 @@ def write_tensor(file: BinaryIO, tensor: Tensor) -> None:
 def write_file(
     path: str | os.PathLike[str], plan: Sequence[Planned], metadata: Mapping[str, Any]
 ) -> None:
+    if is_shard(path):
+        raise ValueError(
+            f"Cannot write {os.fsdecode(path)!r}: it is a shard, and the others of its model could "
+            "not be read without it. Choose another name, or delete the shards first."
+        )
     alignment = alignment_of(metadata)
     if alignment.bit_count() != 1:
         raise ValueError(f"general.alignment is {alignment}. Other readers need a power of two.")

@@ -1,5 +1,6 @@
 """What GGUF's tensor type ids stand for."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.formats import registry
+from qjax.formats.convert import dequantize, from_bytes
 from qjax.formats.format import Format
 
 _PLAIN: dict[int, tuple[str, Any]] = {
@@ -31,8 +33,48 @@ _FOREIGN = {
 
 def format_of(type_id: int) -> Format | None:
     """The block format with this id, which may be a registered one."""
-    formats = () if type_id in DTYPES else map(registry.get, registry.names())
+    return None if type_id in DTYPES else _first_with(type_id)
+
+
+def _first_with(type_id: int) -> Format | None:
+    formats = map(registry.get, registry.names())
     return next((format for format in formats if format.ggml_type == type_id), None)
+
+
+def id_of(kind: Format | np.dtype[Any]) -> int:
+    """The id under which a format or dtype loads as itself. A TypeError says why there is none."""
+    if not isinstance(kind, Format):
+        ids = {dtype: type_id for type_id, dtype in DTYPES.items()}
+        if kind not in ids:
+            raise TypeError(
+                f"{kind}, for which GGUF has no type. Cast it to one of {', '.join(map(str, ids))}."
+            )
+        return ids[kind]
+    if kind.ggml_type is None:
+        raise TypeError(
+            f"{kind.name}, a format with no type in GGUF. Quantize it to one of ggml's, such as "
+            "q8_0, or give a format of your own a ggml_type."
+        )
+    owner = _first_with(kind.ggml_type)
+    if owner is not None and not _decode_alike(owner, kind):
+        raise TypeError(
+            f"{kind.name}, whose ggml_type, {kind.ggml_type}, is {owner.name}'s, so it would load "
+            "as other weights. Declare it with an unused one, such as 1000."
+        )
+    return kind.ggml_type
+
+
+@functools.cache
+def _decode_alike(first: Format, second: Format) -> bool:
+    """Whether two formats mean the same by their bytes, as when only their quantizers differ."""
+    rows, k = 64, 256
+    if first is second or first.row_bytes(k) != second.row_bytes(k):
+        return first is second
+    raw = np.random.default_rng(0).bytes(rows * first.row_bytes(k))
+    one, other = (
+        dequantize(from_bytes(raw, format, shape=(rows, k))) for format in (first, second)
+    )
+    return np.array_equal(one, other, equal_nan=True)
 
 
 def name_of(type_id: int) -> str:
