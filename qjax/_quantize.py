@@ -1,7 +1,6 @@
-"""From dense weights to a QArray: checks, chunking and packing around a format's quantizer."""
+"""quantize and fake_quantize: their arguments, gradients and errors."""
 
-import functools
-import math
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import jax
@@ -10,15 +9,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
+from qjax._chunks import quantize_in_chunks, survey
 from qjax.formats import registry
 from qjax.formats.convert import dequantize
-from qjax.formats.decode import decode_rows
 from qjax.formats.format import Format
-from qjax.formats.layout import TILE, pack_values, tiles_for
-from qjax.formats.qarray import QArray, Structure, matrix_ids, stored_matrices
-from qjax.formats.quantizers.groups import extreme
+from qjax.formats.qarray import QArray
 
-_CHUNK_WEIGHTS = 1 << 17  # Quantized at once, so that a search's temporaries stay in cache.
 _SAFE_MAGNITUDE = 2.0**14  # Weights up to this overflow no float16 scale or minimum.
 
 
@@ -53,7 +49,7 @@ def quantize(
     registry.check_row_length(format, weights.shape[-1])
     if importance is not None:
         importance = _refuse_gradient(_gathered(_as_importance(importance, weights.shape)))
-    result, largest = _quantize(weights, importance, format)
+    result, largest = quantize_in_chunks(weights, importance, format)
     if not isinstance(largest, jax.core.Tracer) and not float(largest) <= _SAFE_MAGNITUDE:
         _check_representable(weights, result)
     return result
@@ -102,7 +98,12 @@ def _refuse_gradient_jvp(primals: Any, tangents: Any) -> NoReturn:
 
 
 def _as_floats(weights: ArrayLike) -> jax.Array:
-    array = jnp.asarray(weights)
+    if isinstance(weights, Mapping):
+        raise TypeError(
+            f"Weights must be one array, not a {type(weights).__name__}. Use qjax.quantize_tree."
+        )
+    # jnp.asarray would hold two copies of a NumPy array at once.
+    array = jax.device_put(weights) if isinstance(weights, np.ndarray) else jnp.asarray(weights)
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(
             f"Weights must be floating-point, not {array.dtype}. Cast them, or use "
@@ -140,134 +141,17 @@ def _first(mask: np.ndarray) -> tuple[int, ...]:
 
 
 def _check_representable(weights: jax.Array | QArray, result: QArray) -> None:
-    values = np.asarray(dequantize(weights))
-    if at := _first(faults := ~np.isfinite(values)):
+    rows = jax.device_get(survey(weights, result))
+    if at := _first(rows.not_finite > 0):
         raise ValueError(
-            f"weights{list(at)} is {values[at]}, the first of {faults.sum()} that are not finite. "
-            "Mend them first, for example with jnp.nan_to_num."
+            f"weights{[*at, int(rows.column[at])]} is {rows.value[at]}, the first of "
+            f"{rows.not_finite.sum()} that are not finite. Mend them first, for example with "
+            "jnp.nan_to_num."
         )
-    if (overflowed := ~np.isfinite(dequantize(result))).any():
-        magnitudes = np.abs(values) * overflowed
-        at = _first(magnitudes == magnitudes.max())
+    magnitudes = np.where(rows.overflowed, abs(rows.value), -1)
+    if at := _first(rows.overflowed & (magnitudes == magnitudes.max())):
         raise ValueError(
-            f"weights{list(at)} is {values[at]:g}, too large for {result.format.name}. Scale the "
-            "weights down, or use a format with float32's range: int8, int4, mxfp4 or bf16."
+            f"weights{[*at, int(rows.column[at])]} is {rows.value[at]:g}, too large for "
+            f"{result.format.name}. Scale the weights down, or use a format with float32's range: "
+            "int8, int4, mxfp4 or bf16."
         )
-
-
-@functools.partial(jax.jit, static_argnames="format")
-def _quantize(
-    weights: jax.Array | QArray, importance: jax.Array | None, format: Format
-) -> tuple[QArray, jax.Array]:
-    """The QArray, made a few tiles at a time, and the largest magnitude among the weights."""
-    *leading, n, k = weights.shape
-    segment_rows = weights._structure.segment_rows if isinstance(weights, QArray) else n
-    tiles = n // segment_rows * tiles_for(segment_rows) if n else 0
-    total = math.prod(leading) * tiles
-    # Chunks are of one size, so that the search is compiled once. The last overlaps the one before.
-    chunks = -(-total // max(1, _CHUNK_WEIGHTS // (TILE * k)))
-    size = -(-total // max(1, chunks))
-
-    def quantize_chunk(chunk: jax.Array, state: Any) -> Any:
-        words, largest = state
-        first = jnp.minimum(chunk * size, total - size)
-        matrix, tile = jnp.divmod(first + jnp.arange(size, dtype=jnp.int32), tiles)
-        if isinstance(weights, QArray):
-            blocks = _in_blocks(format, _stored_rows(weights, matrix, tile))
-        else:
-            blocks = _in_blocks(format, _dense_rows(weights, matrix, tile))
-        emphasis = None
-        if importance is not None:
-            by_row = importance.reshape(-1, k)
-            by_row = by_row if len(by_row) == 1 else _take(by_row, matrix.repeat(TILE))
-            emphasis = _in_blocks(format, by_row)
-        words = {
-            name: lax.dynamic_update_slice_in_dim(words[name], part, first, axis=0)
-            for name, part in _quantize_blocks(format, blocks, emphasis).items()
-        }
-        peaks = extreme(blocks.reshape(-1, 32), axis=1)  # Short runs, which XLA fuses with loads.
-        return words, abs(extreme(jnp.append(peaks, largest))[0])
-
-    words, largest = _blank(weights, format, total)
-    if total:
-        state = words, largest
-        words, largest = lax.fori_loop(jnp.int32(0), jnp.int32(chunks), quantize_chunk, state)
-    words = {name: a.reshape(*leading, tiles, *a.shape[1:]) for name, a in words.items()}
-    return QArray(Structure(format, segment_rows, -k % format.block_size), words), largest
-
-
-def _blank(
-    weights: jax.Array | QArray, format: Format, tiles: int
-) -> tuple[dict[str, jax.Array], jax.Array]:
-    """Zeros for each field of `tiles` tiles, and for the largest magnitude."""
-    # An empty sum: a zero that lies on the weights' mesh, and under shard_map varies as they do.
-    zero = jax.tree.leaves(weights)[0].ravel()[:0].astype(jnp.float32).sum()
-    blocks = -(-weights.shape[-1] // format.block_size)
-    words = {
-        field.name: jnp.broadcast_to(
-            zero.astype(field.dtype), (tiles, (1 if field.per_row else blocks) * field.words, TILE)
-        )
-        for field in format.fields
-    }
-    return words, zero
-
-
-def _dense_rows(weights: jax.Array, matrix: jax.Array, tile: jax.Array) -> jax.Array:
-    """Float32 `[tiles * TILE, K]`: consecutive tiles, by their matrix and their place in it."""
-    *_, n, k = weights.shape
-    row = (tile[:, np.newaxis] * TILE + jnp.arange(TILE, dtype=jnp.int32)[np.newaxis]).ravel()
-    index = matrix.repeat(TILE) * n + row
-    # On a CPU, XLA would widen the whole of a bfloat16 array to slice it, so it is sliced as
-    # integers. The barrier keeps that view in the loop, where it copies nothing.
-    weights, index = lax.optimization_barrier((weights, index))
-    bits = weights.reshape(-1, k).view(f"uint{8 * weights.dtype.itemsize}")
-    if n % TILE == 0:  # A slice is faster than a gather.
-        bits = lax.dynamic_slice_in_dim(bits, index[0], len(index))
-    else:
-        bits = jnp.where(row[:, np.newaxis] < n, _take(bits, index), 0)
-    return bits.view(weights.dtype).astype(jnp.float32)
-
-
-def _stored_rows(weights: QArray, matrix: jax.Array, tile: jax.Array) -> jax.Array:
-    """`_dense_rows` of a QArray."""
-    ids = _take(matrix_ids(weights).ravel(), matrix)
-    words = {name: a.at[ids, tile].get(mode="clip") for name, a in stored_matrices(weights).items()}
-    columns = decode_rows(weights.format, words)[:, : weights.shape[-1]]
-    return lax.collapse(columns.swapaxes(1, 2), 0, 2)
-
-
-def _take(array: ArrayLike, indices: jax.Array) -> jax.Array:
-    return jnp.take(array, indices, axis=0, mode="clip")
-
-
-def _in_blocks(format: Format, rows: jax.Array) -> jax.Array:
-    rows = jnp.pad(rows, ((0, 0), (0, -rows.shape[-1] % format.block_size)))
-    return rows.reshape(len(rows), -1, format.block_size)
-
-
-def _quantize_blocks(
-    format: Format, blocks: jax.Array, importance: jax.Array | None
-) -> dict[str, jax.Array]:
-    """The stored arrays of float32 `[tiles * TILE, blocks, block size]`."""
-    assert format.quantize is not None
-    values = format.quantize(blocks, importance)
-    expected = {
-        field.name: (len(blocks), 1 if field.per_row else blocks.shape[1], field.count)
-        for field in format.fields
-    }
-    if (shapes := {name: jnp.shape(array) for name, array in values.items()}) != expected:
-        raise ValueError(
-            f"For weights of shape {blocks.shape}, {format.name}'s quantizer must return arrays of "
-            f"shapes {expected}, not {shapes}."
-        )
-    words = {}
-    for field in format.fields:
-        if jnp.issubdtype(values[field.name].dtype, jnp.floating):
-            raise TypeError(
-                f"{format.name}'s quantizer returned {values[field.name].dtype} for "
-                f"{field.name!r}. Fields hold integers: cast codes, and view a float as its bits."
-            )
-        # Whatever a NaN became must not spill into the values that share its word.
-        mask = np.uint32(2**field.width - 1).view(np.int32)
-        words[field.name] = pack_values(format, field, values[field.name].astype(jnp.int32) & mask)
-    return words

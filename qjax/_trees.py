@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from qjax._gguf.load import Model
 from qjax._quantize import quantize
 from qjax.formats.convert import dequantize
 from qjax.formats.format import Format
@@ -34,7 +35,7 @@ def quantize_tree(params: Any, rule: Rule) -> Any:
         format = rule(path, leaf)
         return leaf if format is None else quantize_at(path, leaf, format)
 
-    return jax.tree.map_with_path(convert, params, is_leaf=is_qarray)
+    return _map_tensors(convert, params)
 
 
 def quantize_at(path: jax.tree_util.KeyPath, weights: Any, format: str | Format) -> QArray:
@@ -51,6 +52,17 @@ def quantize_at(path: jax.tree_util.KeyPath, weights: Any, format: str | Format)
 
 def dequantize_tree(params: Any, dtype: DTypeLike = jnp.float32) -> Any:
     """`params` with each QArray dequantized to `dtype`, and all else as it was."""
-    return jax.tree.map(
-        lambda leaf: dequantize(leaf, dtype) if is_qarray(leaf) else leaf, params, is_leaf=is_qarray
+    return _map_tensors(
+        lambda _, leaf: dequantize(leaf, dtype) if is_qarray(leaf) else leaf, params
     )
+
+
+def _map_tensors(function: Callable[[jax.tree_util.KeyPath, Any], Any], params: Any) -> Any:
+    """`map_with_path` over whole QArrays. A GGUF model becomes a dict, a tensor at a time."""
+
+    def visit(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, Model):
+            return {key: function((*path, jax.tree_util.DictKey(key)), leaf[key]) for key in leaf}
+        return function(path, leaf)
+
+    return jax.tree.map_with_path(visit, params, is_leaf=is_qarray)

@@ -9,6 +9,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import qjax
+from tests import gguf_files
 from tests.operands import assert_close, normal, output_of, start_python, weights
 
 X = normal(5, 32)
@@ -38,6 +39,20 @@ def test_trees():
         qjax.quantize_tree(params, lambda path, leaf: "q4_k")
     with pytest.raises(TypeError, match="rule is a function"):
         qjax.quantize_tree(params, "q4_0")
+
+
+def test_trees_take_a_loaded_model(tmp_path):
+    weights, q4_0 = normal(32, 32), gguf_files.Type.Q4_0
+    tensors = [gguf_files.tensor("dense", weights), gguf_files.tensor("packed", weights, q4_0)]
+    (tmp_path / "m.gguf").write_bytes(gguf_files.build(tensors))
+    model = qjax.load_gguf(tmp_path / "m.gguf")
+
+    expected = gguf_files.rounded(weights, q4_0)
+    np.testing.assert_array_equal(qjax.dequantize_tree(model)["packed"], expected)
+    chosen = {"[0]['dense']": "q4_0"}
+    (packed,) = qjax.quantize_tree([model], lambda path, _: chosen.get(jax.tree_util.keystr(path)))
+    assert qjax.is_qarray(packed["dense"])
+    np.testing.assert_array_equal(qjax.dequantize(packed["dense"]), expected)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import qjax
+from qjax._chunks import survey
 from qjax.formats import registry
 from tests import operands, oracle
 
@@ -121,6 +122,24 @@ def test_a_weight_that_cannot_be_held_is_named(function, value, message):
         function(weights, "q4_0")
 
 
+def test_the_first_that_is_not_finite_is_named_and_else_the_largest_that_overflows():
+    weights = normal(3, 21, 64)
+    weights[0, 2, 3], weights[2, 20, 40], weights[2, 20, 9] = 1e8, -1e9, 2e8
+    with pytest.raises(ValueError, match=re.escape("weights[2, 20, 40] is -1e+09, too large")):
+        qjax.quantize(weights, "q4_0")
+    with pytest.raises(ValueError, match=re.escape("weights[20, 40] is -9.98")):
+        qjax.quantize(qjax.quantize(weights, "bf16")[2], "q4_0")
+    weights[1, 17, 5], weights[1, 17, 60], weights[2, 0, 0] = np.inf, np.nan, np.nan
+    with pytest.raises(ValueError, match=re.escape("weights[1, 17, 5] is inf, the first of 3")):
+        qjax.quantize(weights, "q4_0")
+
+
+def test_looking_for_a_bad_weight_takes_little_memory():
+    weights = jax.ShapeDtypeStruct((8191, 4096), jnp.bfloat16)
+    result = jax.eval_shape(lambda w: qjax.quantize(w, "q4_0"), weights)
+    assert survey.lower(weights, result).compile().memory_analysis().temp_size_in_bytes < 8 << 20
+
+
 def test_large_weights_that_can_be_held_pass():
     weights = normal(4, 64) * 1e5
     assert_bytes(qjax.quantize(weights, "q8_0"), oracle.quantize(weights, "q8_0"))
@@ -129,6 +148,7 @@ def test_large_weights_that_can_be_held_pass():
 @pytest.mark.parametrize(
     ("weights", "importance", "error", "message"),
     [
+        ({"w": normal(2, 256)}, None, TypeError, "not a dict. Use qjax.quantize_tree"),
         (normal(256), None, ValueError, r"\(1, K\)"),
         (normal(2, 576), None, ValueError, "K = 576.*fits: q4_0"),
         (np.ones((2, 256), np.int8), None, TypeError, "floating-point, not int8"),
