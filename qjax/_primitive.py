@@ -183,7 +183,15 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
             field.name: a.reshape(problem.matrices, *a.shape[-3:])
             for field, a in zip(problem.format.fields, words, strict=True)
         }
-        return select.load(choice.backend).run(problem, device, choice.config, x, ids, named)
+        try:
+            return select.load(choice.backend).run(problem, device, choice.config, x, ids, named)
+        except (ValueError, NotImplementedError) as error:
+            error.add_note(
+                f"The {choice.backend} backend was compiling {problem.format.name}'s decode. In a "
+                "format of your own, declare tables, and 8-bit floats, as `codebook` or `levels`. "
+                "qmatmul(..., backend='xla') runs any decode."
+            )
+            raise
 
     def run(*operands: jax.Array) -> jax.Array:
         branches = {platform: functools.partial(run_on, platform) for platform in platforms}

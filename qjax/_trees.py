@@ -52,9 +52,7 @@ def quantize_at(path: jax.tree_util.KeyPath, weights: Any, format: str | Format)
 
 def dequantize_tree(params: Any, dtype: DTypeLike = jnp.float32) -> Any:
     """`params` with each QArray dequantized to `dtype`, and all else as it was."""
-    return _map_tensors(
-        lambda _, leaf: dequantize(leaf, dtype) if is_qarray(leaf) else leaf, params
-    )
+    return _map_tensors(lambda _, w: dequantize(w, dtype) if is_qarray(w) else w, params)
 
 
 def _map_tensors(function: Callable[[jax.tree_util.KeyPath, Any], Any], params: Any) -> Any:

@@ -31,6 +31,11 @@ def test_split_weights_quantize_as_whole_ones_do(axis_type, spec):
         qjax.to_bytes(qjax.quantize(whole, "q4_0")),
     )
 
+    spoilt = WEIGHTS.copy()
+    spoilt[-1, 3] = np.inf
+    with pytest.raises(ValueError, match=rf"weights\[{len(WEIGHTS) - 1}, 3\] is inf"):
+        qjax.quantize(jax.device_put(spoilt, sharding), "int8")
+
 
 def test_each_device_searches_its_own_rows_under_shard_map():
     def rounded(w):

@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -88,6 +89,8 @@ def declare(decode=lambda f: Terms(f.codes, float16(f.d)), **changes):
         ({"zero": 7.5}, "must be ints"),
         ({"max_code": 7}, "can give the code 15"),
         ({"any_length": True}, "only its weights"),
+        ({"decode": lambda f: (f.codes, float16(f.d))}, "must return Terms"),
+        ({"decode": lambda f: Terms(f.codes.astype(np.float32))}, "codes as int32"),
         ({"decode": lambda f: Terms(f.codes, 0.5)}, "scale as float32"),
         ({"decode": lambda f: Terms(f.codes, None, float16(f.d))}, "sub as int32"),
         ({"decode": lambda f: Terms(f.codes, None, f.d)}, "beyond"),
@@ -104,3 +107,24 @@ def test_levels_may_be_an_array(monkeypatch):
     format = declare(levels=np.arange(16) / 4)
     raw = np.uint8([0x21] * 16 + [0x00, 0x40])  # Codes 1 and 2 in turn, and a scale of 2.
     assert qjax.dequantize(qjax.from_bytes(raw, format, shape=(1, 32))).tolist() == [[0.5, 1] * 16]
+
+
+def test_a_field_needs_bit_positions():
+    with pytest.raises(TypeError, match="Make it with `packed`"):
+        Field("codes", 32)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [
+        lambda d: jnp.asarray(np.float32([0, 2]))[d & 1],
+        lambda d: (d >> 8).astype(jnp.uint8).view(jnp.float8_e4m3fn).astype(jnp.float32),
+    ],
+)
+def test_a_decode_that_no_kernel_can_hold_is_told_the_mend(monkeypatch, scale):
+    monkeypatch.setattr(qjax.formats.registry, "_FORMATS", {})
+    format = declare(lambda f: Terms(f.codes, scale(f.d)))
+    w = qjax.from_bytes(np.uint8([0x21] * 16 + [0x01, 0x40]), format, shape=(1, 32))
+    with pytest.raises((ValueError, NotImplementedError), match=r"trial's decode.*`codebook`"):
+        qjax.qmatmul(np.ones(32, np.float32), w, backend="cpu")
+    assert qjax.qmatmul(np.ones(32, np.float32), w, backend="xla").tolist() == [2 * 16 * (1 + 2)]

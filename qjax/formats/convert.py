@@ -51,13 +51,13 @@ def as_bytes(raw: Any) -> np.ndarray:
     """Any buffer or uint8 array, as NumPy uint8."""
     if isinstance(raw, jax.core.Tracer):
         raise TypeError(
-            "from_bytes repacks on the host. Call it outside jit and pass the QArray in."
+            "Bytes are repacked on the host. Do that outside jit, and pass the QArray in."
         )
     if not isinstance(raw, np.ndarray | jax.Array):
         return np.frombuffer(raw, np.uint8)
     if raw.dtype != np.uint8:
         raise TypeError(
-            f"from_bytes takes uint8, not {raw.dtype}. Use qjax.quantize for weights, or "
+            f"Bytes must be uint8, not {raw.dtype}. Use qjax.quantize for weights, or "
             "raw.view(np.uint8) if these are packed bytes."
         )
     return np.asarray(raw)

@@ -60,6 +60,13 @@ class Field:
     signed: bool = False
     per_row: bool = False
 
+    def __post_init__(self) -> None:
+        if getattr(self.source, "ndim", None) != 2:
+            raise TypeError(
+                f"Field {self.name!r} needs an array [count, width] of bit positions. Make it with "
+                "`packed` or `bits_from`, such as packed(byte=2, count=32, bits=4)."
+            )
+
     @property
     def count(self) -> int:
         return self.source.shape[0]

@@ -211,8 +211,10 @@ class Format:
             jax.tree.map(probe, spans),
             probe(QUAD),
         )
-        present = terms._replace(codes=None)._asdict().items()
-        return {name: shortest(term) for name, term in present if term is not None}
+        if not isinstance(terms, Terms):
+            raise TypeError(f"{self.name}: decode must return Terms(codes, scale, ...).")
+        scales = {name: term for name, term in terms._asdict().items() if name != "codes"}
+        return {name: shortest(term) for name, term in scales.items() if term is not None}
 
     @property
     def group_size(self) -> int:

@@ -1,6 +1,7 @@
 """A trial of a user's decode, for the promises that the kernels rely on without checking."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from qjax.formats import decode
@@ -24,6 +25,13 @@ def check_decode(format: Format) -> None:
         words[field.name] &= np.int64(used).astype(field.dtype)
     with jax.ensure_compile_time_eval():
         terms = decode.decode_blocks(format, jax.device_put(words))
+        if not all(
+            jnp.issubdtype(word.dtype, jnp.integer) for word in jax.tree.leaves(terms.codes)
+        ):
+            raise TypeError(
+                f"{format.name}: decode must give codes as int32 words. Say what the codes stand "
+                "for in `zero` or `levels`."
+            )
         largest = max(int(decode.code_at(terms, place).max()) for place in range(QUAD))
 
     for name, dtype in _TYPES.items():

@@ -27,7 +27,7 @@ class Unsupported(NotImplementedError):
     def __str__(self) -> str:
         return (
             f"qjax cannot compile `{self.primitive}` for the CPU, at {self.line}: {self.args[0]}. "
-            "Rewrite that line, or pass interpret=True to run the kernel in Pallas's interpreter."
+            "Rewrite that line, or give pallas_call interpret=True for Pallas's interpreter."
         )
 
 
