@@ -63,9 +63,9 @@ _SEARCH = Search(
     group_size=256,
     alphabet=Integers(-1, 1),
     scales=Float16(),
-    peaks=(2, 4.5),
+    peaks=(2, 3.3),
     signed=False,
-    refinements=1,
+    refinements=0,  # One more would lower the error by under 1%, for a fifth more time.
 )
 
 TQ1_0 = Format(
