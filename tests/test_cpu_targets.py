@@ -175,6 +175,20 @@ def test_x86_arithmetic_with_plain_ir_for_the_intrinsics(target, case):
     small.check(dataclasses.replace(small.program, ir=ir))
 
 
+@cases
+@pytest.mark.parametrize(
+    "target", [targets.AVX2, targets.AVX_VNNI, targets.AVX512], ids=lambda t: t.name
+)
+def test_lesser_x86_targets_on_a_cpu_that_has_their_instructions(target, case, monkeypatch):
+    host = machine.host()
+    if missing := [name for name in target.features if f"+{name}" not in host.features.split(",")]:
+        pytest.skip(f"This CPU lacks {', '.join(missing)}.")
+    lesser = machine_for(host.triple, target)
+    monkeypatch.setattr(machine, "host", lambda: lesser)
+    small = Product(case, target)
+    small.check(small.program)
+
+
 @pytest.fixture
 def baseline_cpu(monkeypatch):
     """Makes the host pass for the oldest CPU of its family."""
