@@ -24,7 +24,7 @@ Tensor = QArray | jax.Array | np.ndarray
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
 # ComfyUI flattens a tensor whose rows are not whole blocks, and notes its shape under this prefix.
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
-_PIECE_WEIGHTS = 1 << 18
+_PIECE_WEIGHTS = 1 << 18  # Unpacked at once, where a tensor must load dense.
 
 
 class Model(Mapping[str, Tensor]):

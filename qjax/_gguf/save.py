@@ -79,10 +79,8 @@ def _plan_tensor(name: str, tensors: Mapping[str, Tensor]) -> Planned:
         raise TypeError("save_gguf writes on the host. Call it outside jit.")
     if tensor.ndim > MAX_RANK:
         raise ValueError(f"Tensor {name!r} has {tensor.ndim} axes; the limit is {MAX_RANK}.")
-    try:
-        type_id = tensor_types.id_of(tensor.format if isinstance(tensor, QArray) else tensor.dtype)
-    except TypeError as error:
-        raise TypeError(f"Tensor {name!r} is {error}") from None
+    kind = tensor.format if isinstance(tensor, QArray) else tensor.dtype
+    type_id = tensor_types.id_of(name, kind)
     # The mapping may be lazy, so the tensor is fetched again and not kept.
     return Planned(name, tensor.shape, type_id, lambda file: write_tensor(file, tensors[name]))
 

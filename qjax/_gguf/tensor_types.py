@@ -41,25 +41,27 @@ def _first_with(type_id: int) -> Format | None:
     return next((format for format in formats if format.ggml_type == type_id), None)
 
 
-def id_of(kind: Format | np.dtype[Any]) -> int:
-    """The id under which a format or dtype loads as itself. A TypeError says why there is none."""
+def id_of(name: str, kind: Format | np.dtype[Any]) -> int:
+    """The id under which tensor `name`, of this format or dtype, loads as itself."""
     if not isinstance(kind, Format):
         ids = {dtype: type_id for type_id, dtype in DTYPES.items()}
         if kind not in ids:
             raise TypeError(
-                f"{kind}, for which GGUF has no type. Cast it to one of {', '.join(map(str, ids))}."
+                f"Tensor {name!r} is {kind}, for which GGUF has no type. Cast it to one of "
+                f"{', '.join(map(str, ids))}."
             )
         return ids[kind]
     if kind.ggml_type is None:
         raise TypeError(
-            f"{kind.name}, a format with no type in GGUF. Quantize it to one of ggml's, such as "
-            "q8_0, or give a format of your own a ggml_type."
+            f"Tensor {name!r} is {kind.name}, a format with no type in GGUF. Quantize it to one of "
+            "ggml's, such as q8_0, or give a format of your own a ggml_type."
         )
     owner = _first_with(kind.ggml_type)
-    if owner is not None and not _decode_alike(owner, kind):
+    if owner is not None and owner is not kind and not _decode_alike(owner, kind):
         raise TypeError(
-            f"{kind.name}, whose ggml_type, {kind.ggml_type}, is {owner.name}'s, so it would load "
-            "as other weights. Declare it with an unused one, such as 1000."
+            f"Tensor {name!r} is {kind.name}, whose ggml_type, {kind.ggml_type}, is "
+            f"{owner.name}'s, so it would load as other weights. Declare it with an unused one, "
+            "such as 1000."
         )
     return kind.ggml_type
 
@@ -68,8 +70,8 @@ def id_of(kind: Format | np.dtype[Any]) -> int:
 def _decode_alike(first: Format, second: Format) -> bool:
     """Whether two formats mean the same by their bytes, as when only their quantizers differ."""
     rows, k = 64, 256
-    if first is second or first.row_bytes(k) != second.row_bytes(k):
-        return first is second
+    if first.row_bytes(k) != second.row_bytes(k):
+        return False
     raw = np.random.default_rng(0).bytes(rows * first.row_bytes(k))
     one, other = (
         dequantize(from_bytes(raw, format, shape=(rows, k))) for format in (first, second)
