@@ -1,0 +1,10 @@
+"""Executes GPU kernels in NumPy, and raises on what a GPU would get wrong in silence.
+
+`syntax` reads PTX, `program` binds each instruction to its meaning, and `machine` runs the result.
+The meanings are in `instructions`.
+"""
+
+from tests.emulator.errors import EmulationError
+from tests.emulator.machine import run
+
+__all__ = ["EmulationError", "run"]

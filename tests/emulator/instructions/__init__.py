@@ -1,0 +1,15 @@
+"""What each instruction means. Importing a module adds its instructions to the table."""
+
+from tests.emulator.instructions import (  # noqa: F401
+    accesses,
+    bits,
+    collectives,
+    comparisons,
+    conversions,
+    floats,
+    integers,
+    matrices,
+)
+from tests.emulator.instructions.table import operation_for
+
+__all__ = ["operation_for"]
