@@ -19,8 +19,8 @@ import pytest
 
 import qjax
 from qjax.lowering import cpu, row_lanes
+from qjax.lowering.compiler.machine import Machine
 from qjax.lowering.cpu import machine, product, runtime, targets
-from qjax.lowering.cpu.machine import Machine
 from qjax.pallas.problem import Problem
 from qjax.testing import assert_parity, random_qarray
 

@@ -1,7 +1,7 @@
 """The `cpu` backend: Pallas kernels compiled by LLVM, which XLA calls on its own thread pool.
 
-`rules` walks a kernel's jaxpr, and the modules that `grid` imports hold a rule for each primitive.
-`program` joins kernels into one call, which `runtime` loads.
+`grid` makes a function of each kernel, and `program` joins those into one call, which `runtime`
+loads.
 """
 
 import os
@@ -12,8 +12,8 @@ import jax
 
 from qjax.lowering import row_lanes
 from qjax.lowering.backend import Device
+from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import machine, product, program
-from qjax.lowering.cpu.targets import Target
 from qjax.pallas.problem import Config, Problem
 
 

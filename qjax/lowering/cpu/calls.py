@@ -8,8 +8,9 @@ from jax.extend.core import JaxprEqn
 
 from qjax import _jax_private
 from qjax._jax_private import PallasCall
+from qjax.lowering.compiler.blocks import padded_shape
+from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, program
-from qjax.lowering.cpu.targets import Target
 
 _GRAIN_BYTES = 1 << 16  # Moving this much takes about as long as handing it to another thread.
 
@@ -38,14 +39,12 @@ def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> li
     """Traces the call. Operands with partial blocks at their edges are padded, by a copy."""
     call = _jax_private.read_pallas_call(equation)
     _check(call)
-    arguments = [
-        _pad(x, grid.padded_shape(spec)) for x, spec in zip(operands, call.inputs, strict=True)
-    ]
+    arguments = [_pad(x, padded_shape(spec)) for x, spec in zip(operands, call.inputs, strict=True)]
     # An aliased output starts as a copy, so that writing it cannot change what an input reads.
     aliases = {}
     for source, output in call.aliases:
         aliases[len(arguments)] = output
-        arguments.append(_pad(operands[source], grid.padded_shape(call.outputs[output])))
+        arguments.append(_pad(operands[source], padded_shape(call.outputs[output])))
     slots = [*range(len(call.inputs)), *range(len(arguments), len(arguments) + len(call.outputs))]
 
     moved = sum(spec.type.size * spec.type.dtype.itemsize for spec in (*call.inputs, *call.outputs))

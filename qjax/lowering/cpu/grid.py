@@ -4,27 +4,12 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from jax.experimental import pallas as pl
-
 from qjax._jax_private import BlockedOperand, PallasCall
-
-# Imported for the rules that they register.
-from qjax.lowering.cpu import (  # noqa: F401
-    byte_dot,
-    control,
-    dot,
-    elementwise,
-    lookups,
-    maths,
-    reductions,
-    refs,
-    shapes,
-)
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu.arrays import Buffer, Context, Shape, from_index, row_major_strides
-from qjax.lowering.cpu.ir import Builder, Module
-from qjax.lowering.cpu.rules import evaluate
-from qjax.lowering.cpu.targets import Target
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler.arrays import Buffer, Context
+from qjax.lowering.compiler.blocks import block_of, block_sizes, padded_shape
+from qjax.lowering.compiler.ir import Builder, Module
+from qjax.lowering.compiler.rules import evaluate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,29 +25,13 @@ class Hints:
     prefetch: Mapping[int, int] = dataclasses.field(default_factory=dict)
 
 
-def _block_sizes(operand: BlockedOperand) -> Shape:
-    for size in operand.block:
-        if not isinstance(size, pl.Blocked | pl.Squeezed):
-            raise NotImplementedError(
-                f"qjax cannot compile a BlockSpec with {size} for the CPU. Use ints and None, or "
-                "pass interpret=True to run the kernel in Pallas's interpreter."
-            )
-    return tuple(getattr(size, "block_size", 1) for size in operand.block)
-
-
-def padded_shape(operand: BlockedOperand) -> Shape:
-    """The operand's shape in whole blocks, which is the shape that its buffer must have."""
-    pairs = zip(operand.type.shape, _block_sizes(operand), strict=True)
-    return tuple(max(1, -(-size // block)) * block if block else 0 for size, block in pairs)
-
-
 def parallel_axes(call: PallasCall) -> list[int]:
     """The grid axes along which programs write different blocks and share no scratch."""
 
     def separates(axis: int, output: BlockedOperand) -> bool:
         program_id = output.index_map.invars[axis]
         sizes = zip(
-            output.index_map.outvars, padded_shape(output), _block_sizes(output), strict=True
+            output.index_map.outvars, padded_shape(output), block_sizes(output), strict=True
         )
         return any(
             index is program_id and call.grid[axis] * block <= size for index, size, block in sizes
@@ -81,42 +50,15 @@ def parallel_steps(call: PallasCall) -> int:
     return math.prod(call.grid[axis] for axis in parallel_axes(call)) * (0 not in call.grid)
 
 
-def _block_of(c: Context, operand: BlockedOperand, pointer: str, prefetch: int) -> Buffer:
-    ids = [
-        from_index(c, index, variable.aval.dtype)
-        for index, variable in zip(c.program_ids, operand.index_map.invars, strict=True)
-    ]
-    shape, sizes = padded_shape(operand), _block_sizes(operand)
-    starts = [
-        indices.within(c.b, number.as_index(), whole // size, whole // size - 1) * size
-        if size
-        else 0
-        for number, whole, size in zip(
-            evaluate(c, operand.index_map, ids), shape, sizes, strict=True
-        )
-    ]
-    strides = row_major_strides(shape)
-    kept = [axis for axis, size in enumerate(operand.block) if isinstance(size, pl.Blocked)]
-    return Buffer(
-        c,
-        pointer,
-        tuple(sizes[axis] for axis in kept),
-        operand.type.dtype,
-        tuple(strides[axis] for axis in kept),
-        indices.weighted_sum(starts, strides),
-        prefetch,
-    )
-
-
 def emit_function(
-    module: Module, name: str, call: PallasCall, slots: Sequence[int], target: Target, hints: Hints
+    module: Module, name: str, call: PallasCall, slots: Sequence[int], hints: Hints
 ) -> int:
     """Adds `name(buffers, arena, begin, end)` to `module`, and returns the arena size it needs.
 
     It runs the parallel steps from `begin` to `end`, on the entries `slots` of `buffers`.
     """
     b = Builder(module)
-    c = Context(b, target, hints.unroll)
+    c = Context(b, hints.unroll)
     pointers = [b.ordered(f"load ptr, ptr {b.offset('%buffers', 8 * slot)}") for slot in slots]
     parallel = parallel_axes(call)
     serial = [axis for axis in range(len(call.grid)) if axis not in parallel]
@@ -128,7 +70,7 @@ def emit_function(
             ids = dict(zip(parallel + serial, outer + inner, strict=True))
             at = dataclasses.replace(c, program_ids=tuple(ids[axis] for axis in sorted(ids)))
             blocks = [
-                _block_of(at, operand, pointers[number], hints.prefetch.get(number, 0))
+                block_of(at, operand, pointers[number], hints.prefetch.get(number, 0))
                 for number, operand in enumerate((*call.inputs, *call.outputs))
             ]
             # A kernel does not see the axes that vmap has added to its grid.

@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import llvmlite
 
-from qjax.lowering.cpu.machine import Machine
+from qjax.lowering.compiler.machine import Machine
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 

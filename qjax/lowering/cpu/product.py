@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from qjax import _jax_private
 from qjax.formats.layout import TILE
 from qjax.lowering import row_lanes
+from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, program
-from qjax.lowering.cpu.targets import Target
 from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Problem
 

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from qjax._jax_private import PallasCall
+from qjax.lowering.compiler.blocks import padded_shape
+from qjax.lowering.compiler.ir import Module
+from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, machine, runtime
-from qjax.lowering.cpu.ir import Module
-from qjax.lowering.cpu.targets import Target
 
 _MOST_TASKS_PER_THREAD = 64
 
@@ -38,9 +39,9 @@ class Program:
     results: tuple[jax.ShapeDtypeStruct, ...]
 
     def __call__(self, *operands: jax.Array, aliases: dict[int, int] | None = None) -> Any:
-        call = jax.ffi.ffi_call(
-            runtime.register(self.ir), self.results, input_output_aliases=aliases
-        )
+        name = runtime.register(self.ir)
+        machine.host().dump(name, self.ir)
+        call = jax.ffi.ffi_call(name, self.results, input_output_aliases=aliases)
         return call(*operands)[:-1]
 
 
@@ -61,12 +62,12 @@ def _ranges(steps: int, threads: int, grain: int) -> Iterator[tuple[int, int]]:
 
 def build(stages: Sequence[Stage], threads: int, target: Target) -> Program:
     """The program's buffers are its operands, and then the outputs of each stage in turn."""
-    module = Module()
+    module = Module(target)
     tasks: list[str] = []
     arena_bytes = widest = 0
     for number, stage in enumerate(stages):
         name, earlier = f"stage{number}", len(tasks)
-        needed = grid.emit_function(module, name, stage.call, stage.slots, target, stage.hints)
+        needed = grid.emit_function(module, name, stage.call, stage.slots, stage.hints)
         tasks += [
             f"%Task {{ ptr @{name}, i64 {begin}, i64 {end}, i64 {earlier} }}"
             for begin, end in _ranges(grid.parallel_steps(stage.call), threads, stage.grain)
@@ -87,7 +88,7 @@ define ptr @{runtime.ENTRY}(ptr %frame) {{
   ret ptr %error
 }}"""
     results = [
-        jax.ShapeDtypeStruct(grid.padded_shape(output), output.type.dtype)
+        jax.ShapeDtypeStruct(padded_shape(output), output.type.dtype)
         for stage in stages
         for output in stage.call.outputs
     ]

@@ -1,40 +1,9 @@
-"""What the compiler knows about each family of CPUs: a few sizes and instructions."""
+"""The compiler's table for each family of CPUs."""
 
 import dataclasses
 from collections.abc import Collection
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Target:
-    """A family of CPUs. Where an intrinsic is None, portable vector code stands in for it.
-
-    Attributes:
-      features: what LLVM must report of a CPU for it to belong.
-      lanes: 32-bit lanes in a vector register.
-      registers: how many vector registers there are.
-      register_class: their name in inline assembly.
-      converts_float16: LLVM turns float16 conversions into instructions, not library calls.
-      quad_dot: adds to each int32 the dot product of four codes and four signed bytes.
-      signed_codes: `quad_dot` reads the codes as signed too.
-      pair_dot: the int16 dot products of two unsigned bytes and two signed ones.
-      pair_sum: the int32 dot products of two int16s and two others.
-      byte_sign: negates each byte where another is negative.
-      byte_lookup: replaces each byte by an entry of a 16-byte table.
-    """
-
-    name: str
-    features: tuple[str, ...] = ()
-    lanes: int = 4
-    registers: int = 16
-    register_class: str | None = None
-    converts_float16: bool = False
-    quad_dot: str | None = None
-    signed_codes: bool = False
-    pair_dot: str | None = None
-    pair_sum: str | None = None
-    byte_sign: str | None = None
-    byte_lookup: str | None = None
-
+from qjax.lowering.compiler.target import Target
 
 PORTABLE = Target(name="portable")
 

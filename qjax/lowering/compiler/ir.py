@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qjax.lowering.compiler.target import Target
+
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64"}
 _STACK_LIMIT = 2048  # Bytes. Larger temporaries go to the thread's arena.
 CACHE_LINE = 64
@@ -49,10 +51,15 @@ def constant(values: Sequence[float], element: str) -> Vector:
     return Vector(f"<{items}>", element, len(values))
 
 
+def _to_plain(pointer: str, space: int) -> str:
+    return f"ptr addrspace({space}) {pointer} to ptr"
+
+
 class Module:
     """Functions, and the tables and declarations that they share."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self._parts: dict[str, None] = {}
         self._tables: dict[bytes, str] = {}
 
@@ -63,9 +70,11 @@ class Module:
         """A pointer to a constant copy of `values`."""
         data = values.tobytes()
         if data not in self._tables:
-            name = self._tables[data] = f"@table{len(self._tables)}"
+            name, space = f"@table{len(self._tables)}", self.target.spaces.tables
             text = "".join(f"\\{byte:02x}" for byte in data)
-            self.add(f'{name} = private constant [{len(data)} x i8] c"{text}", align {CACHE_LINE}')
+            contents = f'[{len(data)} x i8] c"{text}", align {CACHE_LINE}'
+            self.add(f"{name} = private addrspace({space}) constant {contents}")
+            self._tables[data] = f"addrspacecast ({_to_plain(name, space)})" if space else name
         return self._tables[data]
 
     def __str__(self) -> str:
@@ -73,10 +82,13 @@ class Module:
 
 
 class Builder:
-    """Writes the body of one function, which has a pointer `%arena` to memory of its own."""
+    """Writes the body of one function.
+
+    If the target has a stack, the function also has a pointer `%arena` to memory of its own.
+    """
 
     def __init__(self, module: Module) -> None:
-        self.module = module
+        self.module, self.target = module, module.target
         self.arena_bytes = 0
         # What has been computed already, in the scopes that dominate the present one.
         self.known: collections.ChainMap[Hashable, Any] = collections.ChainMap()
@@ -161,24 +173,44 @@ class Builder:
         suffix = f"v{a.width}{_SUFFIXES.get(a.element, a.element)}"
         return self.call(f"llvm.{name}.{suffix}", a, *arguments)
 
+    def instruction(self, call: str, **operands: Any) -> str:
+        """A pure call that a `Target` spells out. The operands are names, or lists of them."""
+        return self.pure(f"call {call.format(**operands)}")
+
+    def on_words(self, call: str, **operands: Vector) -> Vector:
+        """An `instruction` from scalars to an i32, for each lane of the operands."""
+        lanes = [
+            {name: self.scalar(self.shuffle(vector, [lane])) for name, vector in operands.items()}
+            for lane in range(max(vector.width for vector in operands.values()))
+        ]
+        return self.assemble([self.instruction(call, **scalars) for scalars in lanes], "i32")
+
+    def plain_pointer(self, pointer: str, space: int) -> str:
+        """A pointer into an address space, for use anywhere in the function."""
+        if not space:
+            return pointer
+        self._entry.append(f"{pointer}.plain = addrspacecast {_to_plain(pointer, space)}")
+        return f"{pointer}.plain"
+
     def offset(self, pointer: str, size: int | str) -> str:
         return self.pure(f"getelementptr i8, ptr {pointer}, i64 {size}") if size else pointer
 
-    def load(self, pointer: str, element: str, width: int) -> Vector:
-        name = self.ordered(f"load <{width} x {element}>, ptr {pointer}, align 1")
+    def load(self, pointer: str, element: str, width: int, alignment: int) -> Vector:
+        name = self.ordered(f"load <{width} x {element}>, ptr {pointer}, align {alignment}")
         return Vector(name, element, width)
 
-    def store(self, pointer: str, value: Vector) -> None:
-        self.statement(f"store {value}, ptr {pointer}, align 1")
+    def store(self, pointer: str, value: Vector, alignment: int) -> None:
+        self.statement(f"store {value}, ptr {pointer}, align {alignment}")
 
     def allocate(self, size: int) -> str:
         """Temporary memory. LLVM keeps a small piece in registers if its indices are constant."""
         name = f"%m{next(self._numbers)}"
-        if size <= _STACK_LIMIT:
-            self._entry.append(f"{name} = alloca [{size} x i8], align 32")
-        else:
-            self._entry.append(f"{name} = getelementptr i8, ptr %arena, i64 {self.arena_bytes}")
-            self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+        if size <= _STACK_LIMIT or not self.target.has_stack:
+            space = self.target.spaces.stack
+            self._entry.append(f"{name} = alloca [{size} x i8], align 32, addrspace({space})")
+            return self.plain_pointer(name, space)
+        self._entry.append(f"{name} = getelementptr i8, ptr %arena, i64 {self.arena_bytes}")
+        self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         return name
 
     def label(self) -> str:
@@ -223,7 +255,8 @@ class Variable:
         self.set(initial)
 
     def get(self) -> Vector:
-        return self._b.load(self._pointer, self._initial.element, self._initial.width)
+        _, element, width = self._initial
+        return self._b.load(self._pointer, element, width, self._b.target.alignment)
 
     def set(self, value: Vector) -> None:
-        self._b.store(self._pointer, value)
+        self._b.store(self._pointer, value, self._b.target.alignment)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from qjax.lowering.cpu.ir import Builder
+from qjax.lowering.compiler.ir import Builder
 
 
 class Unknown(NamedTuple):
@@ -65,6 +65,13 @@ def bounds(index: Index) -> tuple[int, int]:
 
 def split_constant(index: Index) -> tuple[Index, int]:
     return (0, index) if isinstance(index, int) else (Affine(index.terms), index.constant)
+
+
+def common_factor(index: Index) -> int:
+    """The largest number that is known to divide the index; 0 if the index is 0."""
+    if isinstance(index, int):
+        return abs(index)
+    return math.gcd(index.constant, *(factor for _, factor in index.terms))
 
 
 def weighted_sum(indices: Sequence[Index], factors: Sequence[int]) -> Index:
@@ -140,13 +147,18 @@ def unravel(b: Builder, flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     return (flat, *reversed(position)) if shape else ()
 
 
-def loop(b: Builder, count: int, unroll: int = 1) -> Iterator[Index]:
+def machine_loop(b: Builder, count: int, unroll: int = 1) -> Iterator[Index]:
     """Emits the body of a `for` statement as a loop over range(count), `unroll` steps a trip."""
     trips = count // unroll if count >= 2 * unroll else 0
     if trips:
         with b.count(0, trips) as counter:
             yield from (unknown(counter, 0, trips - 1) * unroll + step for step in range(unroll))
     yield from range(trips * unroll, count)
+
+
+def loop(b: Builder, count: int, unroll: int = 1) -> Iterator[Index]:
+    """A `machine_loop` over a value's elements, or with no stack to index, straight-line code."""
+    return machine_loop(b, count, unroll) if b.target.has_stack else iter(range(count))
 
 
 def loops(b: Builder, shape: Sequence[int], unroll: int = 1) -> Iterator[tuple[Index, ...]]:

@@ -9,12 +9,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu import numbers
-from qjax.lowering.cpu.arrays import Array, Buffer, Context, Position, Shape, moved
-from qjax.lowering.cpu.elementwise import operation_for
-from qjax.lowering.cpu.ir import Variable, Vector, splat
-from qjax.lowering.cpu.rules import Site, Unsupported, rule
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler import numbers
+from qjax.lowering.compiler.arrays import Array, Buffer, Context, Position, Shape, moved
+from qjax.lowering.compiler.elementwise import operation_for
+from qjax.lowering.compiler.ir import Variable, Vector, splat
+from qjax.lowering.compiler.rules import Site, Unsupported, rule
 
 _SPARE_REGISTERS = 4  # For the operands.
 _CHAINS = 6  # Independent sums that it takes to hide a multiply-add's latency.

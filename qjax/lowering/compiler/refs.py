@@ -7,9 +7,9 @@ from typing import Any
 from jax.experimental import pallas as pl
 
 from qjax import _jax_private
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu.arrays import Array, Buffer, from_index
-from qjax.lowering.cpu.rules import Site, Unsupported, inline, rule
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler.arrays import Array, Buffer, from_index
+from qjax.lowering.compiler.rules import Site, Unsupported, inline, rule
 
 
 def _select(ref: Buffer, tree: Any, operands: Sequence[Array]) -> Buffer:

@@ -10,8 +10,8 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from qjax import _jax_private
-from qjax.lowering.cpu import numbers
-from qjax.lowering.cpu.arrays import Array, Buffer, Context, Shape, full, row_major_strides
+from qjax.lowering.compiler import numbers
+from qjax.lowering.compiler.arrays import Array, Buffer, Context, Shape, full, row_major_strides
 
 Value = Array | Buffer
 
@@ -26,7 +26,7 @@ class Unsupported(NotImplementedError):
 
     def __str__(self) -> str:
         return (
-            f"qjax cannot compile `{self.primitive}` for the CPU, at {self.line}: {self.args[0]}. "
+            f"qjax cannot compile `{self.primitive}`, at {self.line}: {self.args[0]}. "
             "Rewrite that line, or give pallas_call interpret=True for Pallas's interpreter."
         )
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu import numbers
-from qjax.lowering.cpu.arrays import Array, Buffer, Position
-from qjax.lowering.cpu.elementwise import operation_for
-from qjax.lowering.cpu.ir import Builder, Variable, Vector, splat
-from qjax.lowering.cpu.rules import Site, inline, rule
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler import numbers
+from qjax.lowering.compiler.arrays import Array, Buffer, Position
+from qjax.lowering.compiler.elementwise import operation_for
+from qjax.lowering.compiler.ir import Builder, Variable, Vector, splat
+from qjax.lowering.compiler.rules import Site, inline, rule
 
 _COMBINERS = {
     "reduce_sum": "add",

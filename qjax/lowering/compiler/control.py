@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu.arrays import Array, Buffer, from_index
-from qjax.lowering.cpu.rules import Site, Unsupported, Value, evaluate, rule
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler.arrays import Array, Buffer, from_index
+from qjax.lowering.compiler.rules import Site, Unsupported, Value, evaluate, rule
 
 
 @rule("program_id")
@@ -118,7 +118,7 @@ def _scan(
         and first.index + length <= np.iinfo(first.dtype).max
         and _counts_up(jaxpr, jaxpr.invars[constants], jaxpr.outvars[0])
     )
-    for trip in indices.loop(site.c.b, length, int(unroll) or length):
+    for trip in indices.machine_loop(site.c.b, length, int(unroll) or length):
         values = _read(carries)
         if first and counted:  # Knowing the counter's range spares its uses their clamps.
             values[0] = from_index(site.c, first.index + trip, first.dtype)

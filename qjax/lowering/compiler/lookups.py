@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu.arrays import Array, Position, lane_by_lane
-from qjax.lowering.cpu.elementwise import map_vectors
-from qjax.lowering.cpu.ir import Builder, Vector, constant, like
-from qjax.lowering.cpu.rules import Site, rule
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler.arrays import Array, Position, lane_by_lane
+from qjax.lowering.compiler.elementwise import map_vectors
+from qjax.lowering.compiler.ir import Builder, Vector, constant, like
+from qjax.lowering.compiler.rules import Site, rule
 from qjax.pallas import primitives
 
 
 @rule("qjax_lookup")
 def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
-    """A load for each lane, which beats the gather instructions of many CPUs."""
+    """A load for each lane, which beats the gather instructions of many processors."""
     c, b, values = site.c, site.c.b, table.values
     pointer, element = b.module.table(values), "float" if values.dtype.kind == "f" else "i32"
 

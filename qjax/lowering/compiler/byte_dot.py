@@ -1,14 +1,14 @@
-"""The rule for `byte_dot`, in whichever instructions the CPU has for it."""
+"""The rule for `byte_dot`, in whichever instructions the target has for it."""
 
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu.arrays import Array, Buffer, Context
-from qjax.lowering.cpu.index import Index
-from qjax.lowering.cpu.ir import Builder, Variable, Vector, like, splat
-from qjax.lowering.cpu.rules import Site, rule
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler.arrays import Array, Buffer, Context
+from qjax.lowering.compiler.index import Index
+from qjax.lowering.compiler.ir import Builder, Variable, Vector, like, splat
+from qjax.lowering.compiler.rules import Site, rule
 from qjax.pallas import primitives
 
 _LOOP_QUADS = 16  # In one trip of a loop over groups.

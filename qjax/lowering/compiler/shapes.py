@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu import numbers
-from qjax.lowering.cpu.arrays import (
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler import numbers
+from qjax.lowering.compiler.arrays import (
     Array,
     Buffer,
     Position,
@@ -16,8 +16,8 @@ from qjax.lowering.cpu.arrays import (
     moved,
     row_major_strides,
 )
-from qjax.lowering.cpu.ir import Vector, constant
-from qjax.lowering.cpu.rules import Site, rule
+from qjax.lowering.compiler.ir import Vector, constant
+from qjax.lowering.compiler.rules import Site, rule
 
 
 def _view(site: Site, x: Array, emit: Callable[[Position, int, int], Vector]) -> Array:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu import numbers
-from qjax.lowering.cpu.arrays import Array, Position, from_index
-from qjax.lowering.cpu.index import Index
-from qjax.lowering.cpu.ir import Builder, Vector, like
-from qjax.lowering.cpu.rules import Site, Unsupported, rule
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler import numbers
+from qjax.lowering.compiler.arrays import Array, Position, from_index
+from qjax.lowering.compiler.index import Index
+from qjax.lowering.compiler.ir import Builder, Vector, like
+from qjax.lowering.compiler.rules import Site, Unsupported, rule
 
 Operation = Callable[..., Vector]  # (builder, *operands) -> result
 

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.lowering.cpu.ir import Builder, Vector, like, splat
-from qjax.lowering.cpu.targets import Target
+from qjax.lowering.compiler.ir import Builder, Vector, like, splat
+from qjax.lowering.compiler.target import Target
 
 DType = np.dtype[Any]
 
@@ -38,6 +38,8 @@ def kind(dtype: DType) -> str:
 def from_memory(b: Builder, target: Target, stored: Vector, dtype: DType) -> Vector:
     if dtype.name == "bool":
         return b.compare("ne", stored, 0)
+    if dtype.name == "bfloat16" and target.converts_bfloat16:
+        return b.cast("fpext", b.cast("bitcast", stored, "bfloat"), "float")
     if dtype.name == "bfloat16":
         return b.cast("bitcast", b.binary("shl", b.cast("zext", stored, "i32"), 16), "float")
     if dtype.name != "float16":
@@ -50,6 +52,8 @@ def from_memory(b: Builder, target: Target, stored: Vector, dtype: DType) -> Vec
 def to_memory(b: Builder, target: Target, value: Vector, dtype: DType) -> Vector:
     if dtype.name == "bool":
         return b.cast("zext", value, "i8")
+    if dtype.name == "bfloat16" and target.converts_bfloat16:
+        return b.cast("bitcast", b.cast("fptrunc", value, "bfloat"), "i16")
     if dtype.name == "bfloat16":
         bits = b.cast("bitcast", value, "i32")
         # A NaN keeps its top bits, and stays a NaN even if only the others were set.
@@ -135,7 +139,7 @@ def resize_integer(b: Builder, value: Vector, element: str, *, signed: bool) -> 
 
 
 def _saturate(b: Builder, value: Vector, dtype: DType) -> Vector:
-    # LLVM's own saturating conversion works a lane at a time on x86.
+    # LLVM's own saturating conversion may work a lane at a time.
     limits = jnp.iinfo(dtype)
     result = b.cast(f"fpto{kind(dtype)}i", value, "i64" if limits.bits == 64 else "i32")
     for predicate, limit, outcome in (

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from qjax.lowering.cpu import index as indices
-from qjax.lowering.cpu import numbers
-from qjax.lowering.cpu.index import Index
-from qjax.lowering.cpu.ir import CACHE_LINE, Builder, Vector, splat
-from qjax.lowering.cpu.numbers import DType
-from qjax.lowering.cpu.targets import Target
+from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler import numbers
+from qjax.lowering.compiler.index import Index
+from qjax.lowering.compiler.ir import CACHE_LINE, Builder, Vector, splat
+from qjax.lowering.compiler.numbers import DType
+from qjax.lowering.compiler.target import Target
 
 Position = tuple[Index, ...]
 Shape = tuple[int, ...]
@@ -33,14 +33,19 @@ class Context:
     Attributes:
       unroll: values of up to this many vectors become straight-line code.
       program_ids: the position in the grid.
+      lane: the thread's place in its subgroup, where threads have one.
       depths: how long a chain of recipes each value ends.
     """
 
     b: Builder
-    target: Target
     unroll: int
     program_ids: Position = ()
+    lane: Index = 0
     depths: dict["Array", int] = dataclasses.field(default_factory=dict, compare=False)
+
+    @property
+    def target(self) -> Target:
+        return self.b.target
 
     def unroll_for(self, vectors: int) -> int:
         return max(1, vectors) if vectors <= self.unroll else _LOOP_BODY
@@ -183,24 +188,27 @@ class Buffer:
         pointer = c.b.allocate(math.prod(shape) * dtype.itemsize)
         return cls(c, pointer, shape, dtype, row_major_strides(shape))
 
-    def _address(self, position: Position) -> tuple[str, int]:
-        """A pointer, and the part of its offset that is a constant."""
+    def _address(self, position: Position) -> tuple[str, Index]:
+        """A pointer, and its offset in bytes."""
         b = self.c.b
-        element = self.offset + indices.weighted_sum(position, self.strides)
-        varying, fixed = indices.split_constant(element * self.dtype.itemsize)
+        offset = (self.offset + indices.weighted_sum(position, self.strides)) * self.dtype.itemsize
+        varying, fixed = indices.split_constant(offset)
         base = b.offset(self.pointer, indices.emit(b, varying)) if varying else self.pointer
-        return b.offset(base, fixed), fixed
+        return b.offset(base, fixed), offset
+
+    def _alignment(self, offset: Index) -> int:
+        return math.gcd(self.c.target.alignment, indices.common_factor(offset))
 
     def load(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
         b = self.c.b
         if width > 1 and self.strides[axis] != 1:
             return lane_by_lane(b, self.load, position, width, axis % len(position))
-        pointer, fixed = self._address(position)
-        if self.prefetch and fixed % CACHE_LINE == 0:
+        pointer, offset = self._address(position)
+        if self.prefetch and indices.split_constant(offset)[1] % CACHE_LINE == 0:
             b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             ahead = b.offset(pointer, self.prefetch)
             b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
-        stored = b.load(pointer, numbers.stored_element(self.dtype), width)
+        stored = b.load(pointer, numbers.stored_element(self.dtype), width, self._alignment(offset))
         return numbers.from_memory(b, self.c.target, stored, self.dtype)
 
     def store(self, position: Position, value: Vector) -> None:
@@ -211,7 +219,8 @@ class Buffer:
                 self.store(moved(position, len(position) - 1, lane), b.shuffle(value, [lane]))
         else:
             stored = numbers.to_memory(b, self.c.target, value, self.dtype)
-            b.store(self._address(position)[0], stored)
+            pointer, offset = self._address(position)
+            b.store(pointer, stored, self._alignment(offset))
 
     def read(self) -> Array:
         """The contents, which must not change while the result is in use."""

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from qjax.lowering.cpu.arrays import Array
-from qjax.lowering.cpu.elementwise import apply_operation
-from qjax.lowering.cpu.rules import RULES, Rule, Site, inline, rule
+from qjax.lowering.compiler.arrays import Array
+from qjax.lowering.compiler.elementwise import apply_operation
+from qjax.lowering.compiler.rules import RULES, Rule, Site, inline, rule
 
 _LN2_HIGH = 0.693359375  # Has few bits, so its multiples are exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH

@@ -1,0 +1,18 @@
+"""From a Pallas kernel's jaxpr to LLVM IR, for any `Target`.
+
+`rules` walks the jaxpr, and the modules below hold a rule for each primitive. `blocks` hands a
+program its operands, and `machine` turns the IR into a device's own code.
+"""
+
+# Imported for the rules that they register.
+from qjax.lowering.compiler import (  # noqa: F401
+    byte_dot,
+    control,
+    dot,
+    elementwise,
+    lookups,
+    maths,
+    reductions,
+    refs,
+    shapes,
+)

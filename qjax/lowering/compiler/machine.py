@@ -1,0 +1,64 @@
+"""LLVM's way from IR to a processor's own code."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from qjax.lowering.compiler.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A processor, in LLVM's terms.
+
+    Attributes:
+      jit: its code is loaded into this process, and not handed to a driver.
+      suffix: of a file that holds its assembly.
+    """
+
+    triple: str
+    cpu: str
+    features: str
+    target: Target
+    jit: bool = True
+    suffix: str = ".s"
+
+    def _lower(self, ir: str) -> tuple[Any, Any]:
+        generator = llvm.Target.from_triple(self.triple).create_target_machine(
+            self.cpu, self.features, opt=2, reloc="pic", codemodel="small", jit=self.jit
+        )
+        # A context of its own frees the module's types and constants along with it.
+        layout = f'target datalayout = "{generator.target_data}"\n'
+        module = llvm.parse_assembly(layout + ir, llvm.create_context())
+        module.triple = self.triple
+        module.verify()
+        # The code is already vectorized and unrolled, so it only needs tidying.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(generator, llvm.PipelineTuningOptions()))
+        return generator, module
+
+    def object_code(self, ir: str) -> bytes:
+        generator, module = self._lower(ir)
+        return generator.emit_object(module)
+
+    def assembly(self, ir: str) -> str:
+        generator, module = self._lower(ir)
+        return generator.emit_assembly(module)
+
+    def dump(self, name: str, ir: str) -> None:
+        """Writes a kernel's IR and assembly to the folder that QJAX_DUMP_DIR names, if any."""
+        if not (folder := os.environ.get("QJAX_DUMP_DIR")):
+            return
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            Path(folder, name + ".ll").write_text(ir)
+            Path(folder, name + self.suffix).write_text(self.assembly(ir))
+        except OSError as error:
+            error.add_note("Set QJAX_DUMP_DIR to a folder that can be written to, or unset it.")
+            raise

@@ -1,0 +1,94 @@
+"""All that the compiler knows about a device: a few sizes and instructions."""
+
+import dataclasses
+from typing import NamedTuple
+
+
+class AddressSpaces(NamedTuple):
+    """LLVM's numbers for the kinds of memory. Instructions see all through plain pointers."""
+
+    operands: int = 0
+    tables: int = 0
+    stack: int = 0
+
+
+class Permute(NamedTuple):
+    """An instruction that picks four bytes from the eight of the words `{low}` and `{high}`.
+
+    Attributes:
+      selector_bits: the bits of `{selectors}` that each pick takes. With 4, a selector's top bit
+        asks for the picked byte's sign instead, in all eight bits.
+    """
+
+    call: str
+    selector_bits: int
+
+
+class MatrixUnit(NamedTuple):
+    """An instruction by which a subgroup multiplies bfloat16 matrices, 16 terms to a sum.
+
+    The lanes form teams of four. A team brings one row of x and some rows of w, of which each
+    member holds a quad as two words. Each member gets the sums of the team's rows of w with a
+    quarter of all the teams' rows of x.
+
+    Attributes:
+      call: takes the words `{x[i]}` and `{w[row][i]}`, and the floats `{sums[row][row of x]}`.
+        Where it takes vectors instead, they are `{x_vector}`, `{w_vector}` and `{sums_vector}`.
+      x_rows, w_rows: the rows that a lane gets the sums of.
+      spacing: between the lanes of a team.
+    """
+
+    call: str
+    x_rows: int
+    w_rows: int
+    spacing: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    """A family of devices. Where an instruction is None, portable code stands in for it.
+
+    Attributes:
+      features: what LLVM must report of a processor for it to belong.
+      lanes: 32-bit lanes in a register, as one thread sees it.
+      registers: how many such registers there are.
+      register_class: their name in inline assembly.
+      alignment: the bytes to which accesses may take a buffer's start to be aligned.
+      has_stack: temporaries may be in memory. If not, no loop may index one.
+      has_math_library: code can call C's `log`, `sin` and the like.
+      converts_float16, converts_bfloat16: LLVM makes instructions of these, not library calls.
+
+    These name an intrinsic on whole registers:
+      quad_dot: adds to each int32 the dot product of four codes and four signed bytes.
+      pair_dot: the int16 dot products of two unsigned bytes and two signed ones.
+      pair_sum: the int32 dot products of two int16s and two others.
+      byte_sign: negates each byte where another is negative.
+      byte_lookup: replaces each byte by an entry of a 16-byte table.
+
+    These spell out a call on scalars, with its operands in braces:
+      word_dot: like `quad_dot`, for the words `{total}`, `{codes}` and `{x}`.
+      signed_codes: either of those two reads the codes as signed too.
+      bfloat16_pair: rounds the floats `{low}` and `{high}` into a `<2 x bfloat>`.
+    """
+
+    name: str
+    features: tuple[str, ...] = ()
+    lanes: int = 4
+    registers: int = 16
+    register_class: str | None = None
+    alignment: int = 1
+    spaces: AddressSpaces = dataclasses.field(default_factory=AddressSpaces)
+    has_stack: bool = True
+    has_math_library: bool = True
+    converts_float16: bool = False
+    converts_bfloat16: bool = False
+    quad_dot: str | None = None
+    pair_dot: str | None = None
+    pair_sum: str | None = None
+    byte_sign: str | None = None
+    byte_lookup: str | None = None
+    word_dot: str | None = None
+    signed_codes: bool = False
+    bfloat16_pair: str | None = None
+    permute: Permute | None = None
+    matrix_unit: MatrixUnit | None = None
