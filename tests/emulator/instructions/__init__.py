@@ -2,6 +2,7 @@
 
 from tests.emulator.instructions import (  # noqa: F401
     accesses,
+    amd,
     bits,
     collectives,
     comparisons,

@@ -9,6 +9,7 @@ from tests.emulator.dtypes import DTYPES, STORAGE, join, split
 from tests.emulator.instructions.table import Operation, defines, uniform
 
 _LOGIC = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+_SELECTOR_STARTS = np.uint32([[0], [4], [8], [12]])
 
 
 @defines(r"mov\.(pred|BITS|INTEGER|f32|f64)")
@@ -118,13 +119,10 @@ def _reverse(type):
 @defines(r"prmt\.b32")
 def _permute():
     def permute(low, high, selectors):
-        pool, selectors, picked = join([low, high]), _once(selectors), []
-        for place in range(4):
-            selector = selectors >> (4 * place)
-            byte = (pool >> (8 * (selector & 7))).astype(np.int8)
-            # A selector's top bit asks for the byte's sign in all eight bits.
-            picked.append(byte >> (7 * ((selector >> 3) & 1)).astype(np.int8))
-        return join(picked)
+        selectors = _once(selectors) >> _SELECTOR_STARTS
+        picked = (join([low, high]) >> (8 * (selectors & 7))).astype(np.int8)
+        # A selector's top bit asks for the byte's sign in all eight bits.
+        return join(picked >> (7 * ((selectors >> 3) & 1)).astype(np.int8))
 
     return uniform(permute, "b32", 3)
 

@@ -21,6 +21,7 @@ def _as_numpy_does(to, source):
 
 
 @defines(r"cvt\.(r[nzmp])\.(FLOAT)\.([su](?:8|16|32)|FLOAT)")
+@defines(r"cvt\.(r[nzmp])\.(f16)\.([su]64)")  # What float64 cannot hold overflows anyway.
 def _to_float(mode, to, source):
     def convert(a):
         return rounding.to_type(a.astype(np.float64), DTYPES[to], mode)

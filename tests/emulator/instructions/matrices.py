@@ -17,11 +17,12 @@ def multiply_accumulate(a, b, c):
     Products are exact. They and `c` are aligned to the largest exponent among them and truncated,
     and so is their sum.
     """
-    a, b, c = (each.astype(np.float64) for each in (a, b, c))
-    starts = range(0, len(c), _SUBGROUPS_AT_ONCE)
-    parts = [slice(start, start + _SUBGROUPS_AT_ONCE) for start in starts]
-    total = np.concatenate([_aligned_sum(a[part], b[part], c[part]) for part in parts])
-    return rounding.to_precision(total, np.float32, "rz").astype(np.float32)
+    result = np.empty_like(c)
+    for start in range(0, len(c), _SUBGROUPS_AT_ONCE):
+        part = slice(start, start + _SUBGROUPS_AT_ONCE)
+        total = _aligned_sum(*(each[part].astype(np.float64) for each in (a, b, c)))
+        result[part] = rounding.to_precision(total, np.float32, "rz")
+    return result
 
 
 def _aligned_sum(a, b, c):
