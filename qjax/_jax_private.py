@@ -9,6 +9,9 @@ import jax
 from jax._src import config, core
 from jax.extend.core import JaxprEqn
 
+# XLA's own target that loads and launches PTX. A public one would need a handler of ours.
+PTX_CALL = "__gpu$xla.gpu.ptx"
+
 
 def axes_taken_by_vmap() -> frozenset[Any]:
     """The mesh axes that the enclosing vmaps map over.
@@ -28,7 +31,7 @@ def without_varying_checks() -> contextlib.AbstractContextManager[Any]:
 
 
 # Pallas traces a kernel into a jaxpr, but has no public way to add a backend that reads it. So the
-# rest of this file reads the parameters of its primitives for the CPU compiler.
+# rest of this file reads the parameters of its primitives for the compiler.
 
 
 @dataclasses.dataclass(frozen=True)

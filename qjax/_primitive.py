@@ -99,14 +99,19 @@ def choice_for(request: Request, problem: Problem, device: Device) -> select.Cho
 
 def device_for(platform: str, *, exporting: bool = False) -> Device:
     """The device that the current mesh describes, or else this process's own on `platform`."""
+    try:
+        present = jax.local_devices(backend=platform)
+    except RuntimeError:  # Lowering for a platform that is not here.
+        present = []
     described = jax.sharding.get_abstract_mesh().abstract_device
     family = "gpu" if platform in ("cuda", "rocm") else platform
     if described is not None and described.platform in (platform, family):
-        return Device(platform, described.device_kind, exporting)
-    try:
-        return Device(platform, jax.local_devices(backend=platform)[0].device_kind, exporting)
-    except RuntimeError:  # Lowering for a platform that is not here.
-        return Device(platform, exporting=exporting)
+        kind = described.device_kind
+    else:
+        kind = present[0].device_kind if present else ""
+    # A mesh of real devices describes them too, but they themselves know more.
+    local = next((device for device in present if device.device_kind == kind), None)
+    return Device(platform, kind, exporting, getattr(local, "compute_capability", ""), local)
 
 
 @product_p.def_abstract_eval
@@ -179,6 +184,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
             return jnp.zeros(ctx.avals_out[0].shape, jnp.float32)
         device = device_for(platform, exporting=module.lowering_parameters.for_export)
         choice = choice_for(request, problem, device)
+        if choice.backend == "gpu" and not select.passes_first_use(problem, device, choice):
+            choice = choice_for(dataclasses.replace(request, tuning=False), problem, device)
         named = {
             field.name: a.reshape(problem.matrices, *a.shape[-3:])
             for field, a in zip(problem.format.fields, words, strict=True)

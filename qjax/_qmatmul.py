@@ -37,8 +37,8 @@ def qmatmul(
         the fast one; "int8_row" is KleidiAI's rule and "uint8_tensor" is oneDNN's.
       precision: as in `jnp.matmul`. Anything above the default gives float32 products.
       preferred_element_type: the result's type, if not that of x.
-      backend: "cpu", "triton", "mosaic", "xla" or "interpret", which then runs or raises. None
-        picks by the platform that the computation is lowered for.
+      backend: "cpu", "gpu", "triton", "mosaic", "xla" or "interpret", which then runs or raises.
+        None picks by the platform that the computation is lowered for.
       config: how that backend divides its work.
 
     Returns:

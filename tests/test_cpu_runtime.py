@@ -32,8 +32,14 @@ def test_the_structs_are_as_in_jaxlibs_header():
     facts += [
         f"XLA_FFI_API_MAJOR == {xla_ffi.API_VERSION['major']}",
         f"XLA_FFI_API_MINOR >= {xla_ffi.API_VERSION['minor']}",
-        f"XLA_FFI_Extension_Metadata == {xla_ffi.METADATA_EXTENSION}",
     ]
+    names = {
+        "METADATA_EXTENSION": "Extension_Metadata",
+        "EXECUTE_STAGE": "ExecutionStage_EXECUTE",
+        "INTERNAL_ERROR": "Error_Code_INTERNAL",
+        "FITS_IN_GRAPHS": "HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE",
+    }
+    facts += [f"XLA_FFI_{names[name]} == {value}" for name, value in xla_ffi.CONSTANTS.items()]
     source = '#include "xla/ffi/api/c_api.h"\n' + "".join(f"static_assert({f});\n" for f in facts)
     command = [compiler, "-std=c++17", "-fpermissive", "-fsyntax-only", "-xc++", "-"]
     result = subprocess.run(

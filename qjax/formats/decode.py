@@ -85,17 +85,20 @@ def _product(scale: jax.Array | None, factor: jax.Array | None) -> jax.Array | N
     return factor.astype(jnp.float32) if scale is None else scale * factor.astype(jnp.float32)
 
 
+def level_of(format: Format, code: jax.Array, lookup: Lookup = gather) -> jax.Array:
+    """The float32 that a code stands for, before any scale. Elementwise."""
+    if isinstance(format.levels, Sequence):
+        return lookup(np.asarray(format.levels, np.float32), code)
+    if format.levels is not None:
+        return format.levels(code)
+    return (code - format.zero).astype(jnp.float32)
+
+
 def weight_at(
     format: Format, terms: Terms, place: jax.Array | int, lookup: Lookup = gather
 ) -> jax.Array:
     """The float32 weight at `place`, 0 to 3, in each quad, exact to the bit. Elementwise."""
-    code = code_at(terms, place)
-    if isinstance(format.levels, Sequence):
-        weight = lookup(np.asarray(format.levels, np.float32), code)
-    elif format.levels is not None:
-        weight = format.levels(code)
-    else:
-        weight = (code - format.zero).astype(jnp.float32)
+    weight = level_of(format, code_at(terms, place), lookup)
     if (step := step_of(terms)) is not None:
         weight = step * weight
     if (minimum := minimum_of(terms)) is not None:

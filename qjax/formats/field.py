@@ -36,6 +36,11 @@ def float16(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.float16).astype(jnp.float32)
 
 
+def bfloat16(bits: jax.Array) -> jax.Array:
+    """The float32 value of a field that holds a bfloat16."""
+    return float32(bits << 16)
+
+
 def float32(bits: jax.Array) -> jax.Array:
     """The value of a field that holds a float32."""
     return lax.bitcast_convert_type(bits, jnp.float32)

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from qjax.formats.field import Field, float16, float32, packed
+from qjax.formats.field import Field, bfloat16, float16, float32, packed
 from qjax.formats.format import Format, Terms
 from qjax.formats.quantizers.rounding import Cast, PerRow
 
@@ -39,7 +39,7 @@ BF16 = Format(
     fields=_BYTES,
     decode=lambda f: Terms((f.low, f.high)),
     max_code=0xFFFF,
-    levels=lambda code: float32(code << 16),
+    levels=bfloat16,
     any_length=True,
     quantize=Cast(jnp.bfloat16),
 )

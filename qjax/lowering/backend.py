@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 
@@ -17,11 +17,16 @@ class Device:
       platform: as JAX's lowering names it: "cpu", "cuda", "rocm", "tpu", "mps", ...
       kind: the model, such as "NVIDIA H100 80GB HBM3"; empty if unknown.
       exporting: the result leaves this process, through `jax.export`.
+      capability: a GPU's own word for its instructions, such as "9.0" or "gfx942"; empty if it is
+        only described.
+      local: a `jax.Device` of this kind, if the process has one.
     """
 
     platform: str
     kind: str = ""
     exporting: bool = False
+    capability: str = ""
+    local: Any = dataclasses.field(default=None, compare=False)
 
 
 class Backend(Protocol):

@@ -1,16 +1,32 @@
-"""The CPU's kernel in Pallas's interpreter: slow, but a check on the compiler, on any device."""
+"""The Pallas kernel in Pallas's interpreter: slow, but a check on the compiler, on any device.
 
+It has the CPU's tiles and steps, or a GPU's if the config has a field that only those have.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 
-from qjax.lowering import row_lanes
+from qjax.lowering import gpu, row_lanes
 from qjax.lowering.backend import Device
+from qjax.lowering.gpu import product, targets, tiles
 from qjax.pallas.problem import Config, Problem
 
 _REGISTERS = row_lanes.Registers(lanes=8, number=16)
+_interpreted = functools.partial(pl.pallas_call, interpret=True)
+
+
+def _card(device: Device, config: Config) -> targets.Card | None:
+    """The GPU whose kernel `config` asks for: the device, or else a typical one."""
+    if not (config.split_k or config.num_warps):
+        return None
+    return gpu.card_of(device) or targets.card_for(
+        "gfx942" if config.subgroup_size == 64 else "sm_80"
+    )
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
@@ -18,11 +34,18 @@ def refusal(problem: Problem, device: Device) -> str | None:
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:
+    if card := _card(device, config):
+        block_m = min(config.block_m or tiles.MOST_ROWS, tiles.MOST_ROWS)
+        return tiles.configure(problem, card, 1, dataclasses.replace(config, block_m=block_m))
     return row_lanes.configure("interpret", problem, _REGISTERS, config)
 
 
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
     return ()
+
+
+def _call(label: str, function: Callable[..., jax.Array], static: Any, operands: Any) -> jax.Array:
+    return function(*static, _interpreted, *operands)
 
 
 def run(
@@ -33,9 +56,9 @@ def run(
     ids: jax.Array,
     words: Mapping[str, jax.Array],
 ) -> jax.Array:
-    tiling = row_lanes.tiling_for(problem, config)
-    kernel = row_lanes.kernel_for(
-        problem, tiling, functools.partial(pl.pallas_call, interpret=True)
-    )
     with jax.enable_x64(False):
+        if card := _card(device, config):
+            return product.run(problem, card, config, _call, x, ids, words)
+        tiling = row_lanes.tiling_for(problem, config)
+        kernel = row_lanes.kernel_for(problem, tiling, _interpreted)
         return row_lanes.run(problem, tiling, kernel, x, ids, words)

@@ -10,7 +10,7 @@ import jax
 
 from qjax.lowering import hardware, tiling, xla
 from qjax.lowering.backend import Device, check_multiple, with_defaults
-from qjax.pallas import matrix_step
+from qjax.pallas import shells
 from qjax.pallas.problem import Config, Problem, given
 
 _OLDEST_JAX = (0, 11, 2)
@@ -34,7 +34,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"it needs jax {'.'.join(map(str, _OLDEST_JAX))} or later, not {jax.__version__}"
     if device.exporting:
         return "exported programs hold only plain StableHLO"
-    if matrix_step.large_tables(problem.format):
+    if shells.large_tables(problem.format):
         return f"{problem.format.name} is decoded through a table, and Mosaic GPU has no gather"
     if max(problem.groups, tiling.cdiv(problem.n, _LIMITS["block_n"][0])) > _LONGEST_AXIS:
         return f"{problem.groups} products with {problem.n} rows each do not fit in its grid"

@@ -22,9 +22,9 @@ from qjax.formats.field import QUAD, Field
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
 from qjax.lowering.tiling import cdiv
-from qjax.pallas import matrix_step
-from qjax.pallas.matrix_step import DEPTH, Quads
+from qjax.pallas import shells
 from qjax.pallas.problem import Config, Problem, given
+from qjax.pallas.shells import DEPTH, Quads
 
 Ref = Any
 plgpu: Any = mosaic_gpu  # Its signatures differ between the versions of jax that are checked.
@@ -100,7 +100,7 @@ def product(
         rows, columns = pl.ds(n_block * block_n, block_n), pl.ds(m_block * block_m, block_m)
         y_ref[split, group, rows, columns] = sums
 
-    x = matrix_step.prepare(problem, x, matrix_step.operand_dtype(problem))
+    x = shells.prepare(problem, x, shells.operand_dtype(problem))
     shape = (splits, problem.groups, grid[1] * block_n, grid[2] * block_m)
     parts = plgpu.kernel(
         kernel,
@@ -113,7 +113,7 @@ def product(
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=interpret,
     )(
-        matrix_step.pad_to(x, block_m, block_k),
+        shells.pad_to(x, block_m, block_k),
         ids,
         {name: _at_least(array, (1, tiles, counts[name], TILE)) for name, array in words.items()},
     )
@@ -154,5 +154,5 @@ def _tiles(
 
     for start in range(0, block_k // QUAD, DEPTH // QUAD):
         quads = Quads(start, column >> 2, DEPTH // QUAD)
-        terms = matrix_step.terms_at(format, quads, read, matrix_step.select)
-        yield weight_at(format, terms, column & 3, matrix_step.select).astype(jnp.bfloat16)
+        terms = shells.terms_at(format, quads, read, shells.select)
+        yield weight_at(format, terms, column & 3, shells.select).astype(jnp.bfloat16)

@@ -94,12 +94,12 @@ def configure(
     return config
 
 
-def _nearest_divisor(total: int, wish: float) -> int:
+def nearest_divisor(total: int, wish: float) -> int:
     small = [d for d in range(1, math.isqrt(total) + 1) if total % d == 0]
     return min(small + [total // d for d in small], key=lambda d: abs(math.log(d / wish)))
 
 
-def _even_share(total: int, most: int) -> int:
+def even_share(total: int, most: int) -> int:
     """The size of each of the fewest equal parts of at most `most` that cover `total`."""
     return -(-total // -(-total // most))
 
@@ -110,13 +110,13 @@ def tiling_for(problem: Problem, config: Config) -> Tiling:
     assert config.block_m and config.block_n and config.block_k
     tile_m = min(config.tile_m, config.block_m)
     if not problem.transposed:
-        tile_m = _even_share(problem.m, tile_m)
+        tile_m = even_share(problem.m, tile_m)
     tiles = -(-problem.m // tile_m)
-    tiles_m = _even_share(tiles, -(-config.block_m // tile_m))
+    tiles_m = even_share(tiles, -(-config.block_m // tile_m))
     lanes = math.gcd(config.subgroup_size, problem.n)
     unit = max(lanes, TILE)
-    block_n = unit * _nearest_divisor(problem.n // unit, config.block_n / unit)
-    depth = _nearest_divisor(problem.blocks, config.block_k / problem.format.block_size)
+    block_n = unit * nearest_divisor(problem.n // unit, config.block_n / unit)
+    depth = nearest_divisor(problem.blocks, config.block_k / problem.format.block_size)
     return Tiling(tile_m, lanes, tiles_m, block_n // lanes, -(-tiles // tiles_m), depth)
 
 
@@ -147,7 +147,12 @@ def kernel_for(problem: Problem, tiling: Tiling, launch: Launch) -> Callable[...
     if problem.transposed:
         return lambda *operands: transposed.product(problem, tiling, launch, *operands)
     step = step_for(problem.format, int8=problem.int8, single_tile=tiling.tiles_m == 1)
-    return lambda *operands: matmul.product(problem, tiling, step, launch, *operands)
+
+    def kernels(x: jax.Array, ids: jax.Array, words: Mapping[str, jax.Array]) -> jax.Array:
+        activations = matmul.prepare_by_kernel(problem, tiling, step, launch, x)
+        return matmul.product(problem, tiling, step, launch, words, activations, ids)
+
+    return kernels
 
 
 def run(

@@ -10,7 +10,7 @@ from qjax.lowering.tuned import Choice
 from qjax.pallas.problem import Config, Problem
 
 # In order of preference. Every problem has "xla", so those after it run only by name.
-BACKENDS = ("cpu", "triton", "xla", "mosaic", "interpret")
+BACKENDS = ("cpu", "gpu", "xla", "triton", "mosaic", "interpret")
 
 
 def load(name: str) -> Backend:
@@ -21,6 +21,14 @@ def load(name: str) -> Backend:
 def check_name(name: str | None) -> None:
     if name is not None and name not in BACKENDS:
         raise ValueError(f"Unknown backend {name!r}. Use one of {', '.join(BACKENDS)}, or None.")
+
+
+def _unless_for_a_kernel(problem: Problem, device: Device, config: Config | None) -> Config | None:
+    """A program that has sizes for a GPU's kernel must still run where it gets none."""
+    try:
+        return load("xla").configure(problem, device, config or Config())
+    except ValueError:
+        return None
 
 
 def choose(
@@ -44,12 +52,22 @@ def choose(
             tuned.warn_ignored(f"{str(found)!r} does not suit this call ({error})")
     if backend is None:
         backend = next(name for name in BACKENDS if not load(name).refusal(problem, device))
+        if backend == "xla" and device.platform in ("cuda", "rocm"):
+            config = _unless_for_a_kernel(problem, device, config)
     elif reason := load(backend).refusal(problem, device):
         raise ValueError(
             f"The {backend} backend cannot run here: {reason}. Leave backend=None to get "
             f"{choose(problem, device, None, None).backend!r}."
         )
     return Choice(backend, load(backend).configure(problem, device, config or Config()))
+
+
+def passes_first_use(problem: Problem, device: Device, choice: Choice) -> bool:
+    """Whether the `gpu` backend's step is right on the device. If not, it refuses from then on."""
+    from qjax.lowering import gpu  # Slow to import.
+
+    gpu.try_out(problem, device, choice.config)
+    return not gpu.refusal(problem, device)
 
 
 def reasons_against(problem: Problem, device: Device, chosen: str) -> Mapping[str, str]:

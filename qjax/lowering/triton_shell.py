@@ -22,9 +22,9 @@ from qjax.formats.decode import weight_at
 from qjax.formats.field import QUAD, Field
 from qjax.formats.layout import TILE
 from qjax.lowering.tiling import cdiv
-from qjax.pallas import matrix_step
-from qjax.pallas.matrix_step import DEPTH, Index, Quads
+from qjax.pallas import shells
 from qjax.pallas.problem import Config, Problem, given
+from qjax.pallas.shells import DEPTH, Index, Quads
 
 Ref = Any
 
@@ -53,12 +53,12 @@ def product(
     """Traces the product. With `interpret`, the same kernel runs on any device."""
     sizes = given(config)
     block_m, block_n, block_k = sizes["block_m"], sizes["block_n"], sizes["block_k"]
-    x = matrix_step.prepare(problem, x, matrix_step.operand_dtype(problem))
+    x = shells.prepare(problem, x, shells.operand_dtype(problem))
     if problem.transposed:
-        x = matrix_step.pad_to(x, block_m, block_n)
+        x = shells.pad_to(x, block_m, block_n)
         columns, blocks, steps = problem.k, cdiv(problem.k, block_k), cdiv(problem.n, block_n)
     else:
-        x = matrix_step.pad_to(x, block_m, block_k)
+        x = shells.pad_to(x, block_m, block_k)
         x = x.reshape(*x.shape[:2], -1, DEPTH, block_k // DEPTH).transpose(0, 2, 4, 1, 3)
         columns, blocks, steps = problem.n, cdiv(problem.n, block_n), cdiv(problem.k, block_k)
     share = cdiv(steps, sizes["split_k"])
@@ -84,13 +84,13 @@ def product(
         def forward(step: jax.Array, sums: jax.Array) -> jax.Array:
             # Only the left operand of a matrix instruction can stay in registers.
             for index, plane in enumerate(planes(block, step)):
-                sums += matrix_step.dot(plane, x_ref[group, step, index, rows, :], axes=(1, 1))
+                sums += shells.dot(plane, x_ref[group, step, index, rows, :], axes=(1, 1))
             return sums
 
         def backward(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
             part = x_ref[group, rows, pl.ds(step * block_n, block_n)]
             pairs = zip(sums, planes(step, block), strict=True)
-            return [total + matrix_step.dot(part, plane, axes=(1, 0)) for total, plane in pairs]
+            return [total + shells.dot(part, plane, axes=(1, 0)) for total, plane in pairs]
 
         if problem.transposed:
             run = block_k // DEPTH
@@ -105,7 +105,7 @@ def product(
 
     weights = _Weights(
         dict(words),
-        [jnp.asarray(table) for table in matrix_step.large_tables(problem.format)],
+        [jnp.asarray(table) for table in shells.large_tables(problem.format)],
         jnp.asarray(np.arange(problem.format.block_size // QUAD, dtype=np.int32)[np.newaxis]),
     )
     parts = pl.pallas_call(
@@ -146,19 +146,19 @@ def _planes(
 
     @functools.cache
     def load(field: Field, offset: int) -> jax.Array:
-        first = lax.div(start, jnp.int32(matrix_step.quads_per_word(format, field)))
+        first = lax.div(start, jnp.int32(shells.quads_per_word(format, field)))
         first = first & field.words - 1 if field.per_row else first
         return weights.words[field.name][matrix, tile, first + offset, lane]
 
     def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
-        if len(table) <= matrix_step.SMALL_TABLE:
-            return matrix_step.select(table, index)
+        if len(table) <= shells.SMALL_TABLE:
+            return shells.select(table, index)
         # The codebook is the one table of integers, and the levels the one of floats.
         (ref,) = (ref for ref in weights.tables if ref.dtype.kind == table.dtype.kind)
         return ref[jnp.clip(index, 0, len(table) - 1)]
 
     for offset in range(run_quads):
         quads = Quads(start_in_block, offset, run_quads)
-        terms = matrix_step.terms_at(format, quads, lambda f, at: load(f, at.offset), lookup)
+        terms = shells.terms_at(format, quads, lambda f, at: load(f, at.offset), lookup)
         for place in range(QUAD):
-            yield weight_at(format, terms, place, lookup).astype(matrix_step.operand_dtype(problem))
+            yield weight_at(format, terms, place, lookup).astype(shells.operand_dtype(problem))

@@ -19,7 +19,7 @@ from qjax.formats.layout import TILE
 from qjax.lowering import hardware, xla_steps
 from qjax.lowering.backend import Device, check_multiple, with_defaults
 from qjax.lowering.tiling import cdiv, check_powers_of_two
-from qjax.pallas import matrix_step
+from qjax.pallas import shells
 from qjax.pallas.problem import Config, Problem, given
 
 _FEW_ROWS = 4  # Of x. Up to here, decoding again for each row can beat a dot.
@@ -100,8 +100,8 @@ def run(
     sizes = given(config)
     rows, columns = min(sizes["block_n"], problem.n), min(sizes["block_k"], problem.k)
     narrow = device.platform in _NARROW_DOTS and not config.subgroup_size
-    dtype = matrix_step.operand_dtype(problem) if narrow else np.dtype(np.float32)
-    x = matrix_step.prepare(problem, x, dtype)
+    dtype = shells.operand_dtype(problem) if narrow else np.dtype(np.float32)
+    x = shells.prepare(problem, x, dtype)
     multiply: Callable[[Problem, jax.Array, xla_steps.Words], jax.Array] = xla_steps.dot
     if config.subgroup_size:
         step = xla_steps.fused_multiply_add if _fuses(problem, device) else xla_steps.multiply_add

@@ -16,9 +16,9 @@ from qjax.formats.decode import gather, split_quads, weight_at
 from qjax.formats.field import QUAD, Field
 from qjax.formats.format import Format, Terms
 from qjax.formats.layout import TILE
-from qjax.pallas import matrix_step
-from qjax.pallas.matrix_step import Quads
+from qjax.pallas import shells
 from qjax.pallas.problem import Problem
+from qjax.pallas.shells import Quads
 
 Words = Mapping[str, jax.Array]
 
@@ -27,7 +27,7 @@ def dot(problem: Problem, x: jax.Array, words: Words) -> jax.Array:
     """Decodes the chunk to memory, for `dot_general`."""
     tiles = _weights(problem.format, words).astype(x.dtype)
     weights = lax.collapse(tiles.swapaxes(0, 1), 1, 3)
-    return matrix_step.dot(x, weights, axes=(1, int(problem.transposed)))
+    return shells.dot(x, weights, axes=(1, int(problem.transposed)))
 
 
 def multiply_add(problem: Problem, x: jax.Array, words: Words, *, width: int) -> jax.Array:
@@ -61,7 +61,7 @@ def _split(products: jax.Array, parts: int) -> jax.Array:
 
 
 def _lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
-    return (matrix_step.select if len(table) <= matrix_step.SMALL_TABLE else gather)(table, index)
+    return (shells.select if len(table) <= shells.SMALL_TABLE else gather)(table, index)
 
 
 def _terms(format: Format, words: Words) -> Terms:
@@ -70,17 +70,17 @@ def _terms(format: Format, words: Words) -> Terms:
     The quads have an axis for each size of word, so that a plain broadcast spreads every field.
     A reshape within the decode would keep XLA from fusing it.
     """
-    spans = {matrix_step.quads_per_word(format, field) for field in format.fields}
+    spans = {shells.quads_per_word(format, field) for field in format.fields}
     sizes = sorted({format.block_size // QUAD, *spans, 1}, reverse=True)
     axes = [larger // smaller for larger, smaller in itertools.pairwise(sizes)]
 
     def read(field: Field, position: Quads) -> jax.Array:
-        own = sizes.index(matrix_step.quads_per_word(format, field))
+        own = sizes.index(shells.quads_per_word(format, field))
         shape = *axes[:own], *[1] * (len(axes) - own)
         return words[field.name].reshape(len(words[field.name]), -1, *shape, TILE)
 
     quad = np.arange(sizes[0], dtype=np.int32).reshape(1, 1, *axes, 1)
-    return matrix_step.terms_at(format, Quads(quad, 0, 1), read, _lookup)
+    return shells.terms_at(format, Quads(quad, 0, 1), read, _lookup)
 
 
 def _weights(format: Format, words: Words) -> jax.Array:

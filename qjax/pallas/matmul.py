@@ -1,13 +1,16 @@
-"""The dequant-matmul, in Pallas, for any format and either step.
+"""The dequant-matmul, in Pallas, for any format, any step and any device.
 
 A lane owns a weight row. A few rows of x times a subgroup of weight rows make a tile of sums that
 stays in registers. If x has only one such tile, weights are decoded straight into the product.
 Otherwise each panel of them is decoded once, into scratch memory, for all the tiles.
+
+A CPU goes through a program's tiles in a loop. On a GPU, each has its own thread.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,15 +26,33 @@ Ref = Any
 Launch = Callable[..., Callable[..., Any]]  # Has the signature of `pl.pallas_call`.
 
 
+THREAD_AXES = 3  # The last axes of a grid that has threads count those within a program.
+
+
+class Threads(NamedTuple):
+    """How a program's tiles of sums are dealt out to its threads.
+
+    Attributes:
+      sharers: threads that work on one tile, each keeping some of its rows of x.
+      spacing: between their numbers.
+    """
+
+    sharers: int = 1
+    spacing: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """Sizes that divide a problem exactly.
+    """Sizes that divide a problem.
 
     Attributes:
       tile_m, lanes: the rows of x and of w in a tile of sums.
       tiles_m, subgroups: how many of those one program takes.
       programs_m: programs along x. x is padded to fill them.
-      depth: blocks in a panel.
+      depth: blocks in a panel; with threads, in one trip of their loop.
+      splits: programs along K, each with a result of its own.
+      threads: None if a program is one thread. With them, `tiles_m` is 1, and the last programs
+        may reach past an edge of w. There they read its last weights again, and x is zero.
     """
 
     tile_m: int
@@ -40,6 +61,8 @@ class Tiling:
     subgroups: int
     programs_m: int
     depth: int
+    splits: int = 1
+    threads: Threads | None = None
 
     @property
     def block_m(self) -> int:
@@ -52,6 +75,10 @@ class Tiling:
     @property
     def padded_m(self) -> int:
         return self.programs_m * self.block_m
+
+    def blocks_of(self, problem: Problem) -> int:
+        """Blocks along K in one program."""
+        return pl.cdiv(problem.blocks, self.splits)
 
 
 def each(count: int, body: Callable[[jax.Array], None]) -> None:
@@ -75,7 +102,9 @@ def load_block(
     return words
 
 
-def _prepared(problem: Problem, tiling: Tiling, step: Step, launch: Launch, x: jax.Array) -> Any:
+def prepare_by_kernel(
+    problem: Problem, tiling: Tiling, step: Step, launch: Launch, x: jax.Array
+) -> Any:
     """`step.prepare` of each tile and block of x, as `[groups, tiles, blocks, tile_m, ...]`."""
     size = problem.format.block_size
     outer = (problem.groups, tiling.programs_m * tiling.tiles_m, problem.blocks)
@@ -104,53 +133,74 @@ def _prepared(problem: Problem, tiling: Tiling, step: Step, launch: Launch, x: j
     return jax.tree.unflatten(structure, call(x))
 
 
+def prepare_by_xla(problem: Problem, tiling: Tiling, step: Step, x: jax.Array) -> Any:
+    """`prepare_by_kernel` in plain JAX, which XLA fuses with whatever has made x. It pads x."""
+    size, count = problem.format.block_size, tiling.splits * tiling.blocks_of(problem)
+    padding = (0, 0), (0, tiling.padded_m - problem.m), (0, count * size - problem.k)
+    x = jnp.pad(x.astype(jnp.float32), padding)
+    blocks = x.reshape(problem.groups, -1, tiling.tile_m, count, size)
+    return jax.vmap(jax.vmap(jax.vmap(step.prepare, in_axes=1)))(blocks)
+
+
 def product(
     problem: Problem,
     tiling: Tiling,
     step: Step,
     launch: Launch,
-    x: jax.Array,
-    ids: jax.Array,
     words: Mapping[str, jax.Array],
+    activations: Any,
+    ids: jax.Array | None,
 ) -> jax.Array:
-    """`Problem`'s product, for float32 x of `tiling.padded_m` rows."""
+    """`Problem`'s product, of x as it was prepared. No ids stand for the first matrix.
+
+    The result is `[groups * splits, padded_m, n or more]`.
+    """
     format, t = problem.format, tiling
-    activations = _prepared(problem, t, step, launch, x)
+    programs_n = pl.cdiv(problem.n, t.block_n)
 
     def kernel(word_refs: Mapping[str, Ref], x_refs: Any, ids_ref: Ref, y_ref: Ref) -> None:
-        matrix = ids_ref[pl.program_id(0)]
+        group, split = lax.div(pl.program_id(0), t.splits), lax.rem(pl.program_id(0), t.splits)
+        first_row, first_block = pl.program_id(2) * t.block_n, split * t.blocks_of(problem)
+        matrix = jnp.int32(0) if ids_ref is None else ids_ref[group]
 
         def weights(subgroup: jax.Array, block: jax.Array) -> Any:
             chosen = lax.max(matrix, jnp.int32(0))
             refs = {name: ref.at[chosen] for name, ref in word_refs.items()}
-            return step.decode(load_block(format, refs, subgroup * t.lanes, t.lanes, block))
+            row = first_row + subgroup * t.lanes
+            return step.decode(load_block(format, refs, row, t.lanes, first_block + block))
 
         def inputs(tile: jax.Array | int, block: jax.Array) -> Any:
-            return jax.tree.map(lambda ref: ref[tile, block], x_refs)
+            return jax.tree.map(lambda ref: ref[tile, first_block + block], x_refs)
 
-        @pl.when(matrix >= 0)
-        def _() -> None:
-            multiply = _decode_in_place if t.tiles_m == 1 else _decode_by_panels
-            multiply(problem, t, step, inputs, weights, y_ref)
-
-    def words_spec(array: jax.Array) -> pl.BlockSpec:
-        block = (problem.matrices, t.block_n // TILE, *array.shape[2:])
-        return pl.BlockSpec(block, lambda g, i, j: (0, j, 0, 0))
+        operands = problem, t, step, inputs, weights, y_ref
+        in_place = functools.partial(_decode_in_place, *operands)
+        if t.threads:
+            outer, share, inner = (pl.program_id(3 + axis) for axis in range(THREAD_AXES))
+            multiply = functools.partial(in_place, outer * t.threads.spacing + inner, share)
+        elif t.tiles_m == 1:
+            multiply = functools.partial(each, t.subgroups, in_place)
+        else:
+            multiply = functools.partial(_decode_by_panels, *operands)
+        pl.when(matrix >= 0)(multiply)
 
     def x_spec(array: jax.Array) -> pl.BlockSpec:
         block = (None, t.tiles_m, *array.shape[2:])
-        return pl.BlockSpec(block, lambda g, i, j: (g, i, *(0 for _ in block[2:])))
+        return pl.BlockSpec(
+            block, lambda g, i, *_: (lax.div(g, t.splits), i, *(0 for _ in block[2:]))
+        )
 
+    shape = problem.groups * t.splits, t.padded_m, programs_n * t.block_n
+    threads = (t.subgroups // t.threads.spacing, *t.threads) if t.threads else ()
     return launch(
         kernel,
-        jax.ShapeDtypeStruct((problem.groups, t.padded_m, problem.n), jnp.float32),
-        grid=(problem.groups, t.programs_m, problem.n // t.block_n),
+        jax.ShapeDtypeStruct(shape, jnp.float32),
+        grid=(problem.groups * t.splits, t.programs_m, programs_n, *threads),
         in_specs=[
-            jax.tree.map(words_spec, words),
+            dict.fromkeys(words, pl.BlockSpec()),
             jax.tree.map(x_spec, activations),
-            pl.BlockSpec(),
+            None if ids is None else pl.BlockSpec(),
         ],
-        out_specs=pl.BlockSpec((None, t.block_m, t.block_n), lambda g, i, j: (g, i, j)),
+        out_specs=pl.BlockSpec((None, t.block_m, t.block_n), lambda g, i, j, *_: (g, i, j)),
     )(words, activations, ids)
 
 
@@ -158,17 +208,27 @@ Reader = Callable[[Any, jax.Array], Any]  # (tile of x or subgroup of w, block) 
 
 
 def _decode_in_place(
-    problem: Problem, t: Tiling, step: Step, inputs: Reader, weights: Reader, y_ref: Ref
+    problem: Problem,
+    t: Tiling,
+    step: Step,
+    inputs: Reader,
+    weights: Reader,
+    y_ref: Ref,
+    subgroup: jax.Array,
+    share: jax.Array | int = 0,
 ) -> None:
-    def multiply(subgroup: jax.Array) -> None:
-        y_ref[:, pl.ds(subgroup * t.lanes, t.lanes)] = lax.fori_loop(
-            0,
-            problem.blocks,
-            lambda block, total: step.accumulate(total, inputs(0, block), weights(subgroup, block)),
-            jnp.zeros((t.tile_m, t.lanes), jnp.float32),
-        )
-
-    each(t.subgroups, multiply)
+    """One tile of sums, or with sharers, the rows of it that number `share` keeps."""
+    kept = t.tile_m // t.threads.sharers if t.threads else t.tile_m
+    accumulate: Any = step.accumulate
+    if kept < t.tile_m:
+        accumulate = functools.partial(accumulate, share=share)
+    y_ref[pl.ds(share * kept, kept), pl.ds(subgroup * t.lanes, t.lanes)] = lax.fori_loop(
+        0,
+        t.blocks_of(problem),
+        lambda block, total: accumulate(total, inputs(0, block), weights(subgroup, block)),
+        jnp.zeros((kept, t.lanes), jnp.float32),
+        unroll=t.depth if t.threads else 1,
+    )
 
 
 def _decode_by_panels(

@@ -1,10 +1,12 @@
-"""The step for matrix units: decode a tile of weights in registers, and multiply it as a matrix.
+"""The step for a matrix unit: bfloat16 x by the bare levels, with each group's sum scaled after.
 
-The decode is elementwise, so a shell is free to choose which weight each element of a tile is.
-It says so with `Quads`, and fetches the words that those name.
+Whole levels are exact in bfloat16, so x is all that is rounded. A word holds two bfloat16s: a pair.
 """
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,110 +14,143 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.formats.decode import Lookup, decode
-from qjax.formats.field import QUAD, Field
+from qjax.formats import decode
+from qjax.formats.field import EACH_BYTE, QUAD, bfloat16
 from qjax.formats.format import Format, Terms
-from qjax.pallas.activations import round_to_int8
-from qjax.pallas.problem import Problem
+from qjax.pallas import primitives
+from qjax.pallas.activations import int8_codes
+from qjax.pallas.steps import ByteLevels, by_group, in_nibble_order, less_minimums, look_up
 
-DEPTH = 16  # The terms of each sum in one matrix instruction, and so the width of a tile.
-SMALL_TABLE = 16  # The most entries that `select` is worth using for.
+TEAM = 4  # Lanes among which a matrix instruction splits each sum, a quad to a lane.
 
-Index = Any  # An int, or an int32 array of NumPy or JAX.
+# Under this high byte, a low byte of at most 128 is the bfloat16 `128 + byte`, with no conversion.
+_PLUS_128 = 0x43 * EACH_BYTE
+_LOAD_WORDS = 4  # The most that a lane loads at once.
 
 
-class Quads(NamedTuple):
-    """The quads `start + offset` of a row, where `offset < unit` and `unit` divides `start`.
+class _Activations(NamedTuple):
+    pairs: jax.Array  # [loads, m, sharers, _LOAD_WORDS], so that a subgroup's loads are adjacent
+    offsets: jax.Array | None  # [groups, m]: what takes the levels' bias away again
+    sums: jax.Array | None  # [groups, m]
 
-    All counts are powers of two, so no carry passes between the two parts. Each is divided alone,
-    and what follows from the one that is a constant is known while tracing.
+
+class _Weights(NamedTuple):
+    pairs: list[jax.Array]  # Each [groups, quads, rows]; see `matrix_dot`.
+    step: jax.Array  # [groups, rows]
+    minimum: jax.Array | None  # [groups or 1, rows]
+
+
+def _pairs_of(low_bytes: Any, high_bytes: Any) -> list[jax.Array]:
+    """The first and the second pair of each quad."""
+    orders = (0, 4, 1, 5), (2, 6, 3, 7)
+    return [primitives.permute_bytes(low_bytes, high_bytes, order) for order in orders]
+
+
+def _small_table(format: Format) -> np.ndarray | None:
+    """The levels in bfloat16, if a byte lookup can give them."""
+    if not isinstance(format.levels, Sequence) or len(format.levels) > 16:
+        return None
+    table = np.asarray(format.levels, jnp.bfloat16)
+    return table if all(map(math.isfinite, table.tolist())) else None
+
+
+def has_finite_levels(format: Format) -> bool:
+    """Whether every level is known to be finite, so that a product with zero is zero."""
+    return format.levels is None or _small_table(format) is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixStep:
+    """Multiplies pairs by `matrix_dot`.
+
+    Attributes:
+      sharers: 1, or `TEAM` if that many lanes share a tile. Then each decodes a quarter of every
+        group, and keeps the sums of a quarter of the rows of x. Groups need `TEAM` quads or more.
+      int8: x is rounded to int8 first.
+      by_nibbles: as in `steps.look_up`.
     """
 
-    start: Index
-    offset: Index
-    unit: int
+    format: Format
+    sharers: int
+    int8: bool = False
+    by_nibbles: bool = False
 
-    def over(self, quads: int) -> "Quads":
-        """The same places, counted in units of `quads`."""
-        shift = quads.bit_length() - 1
-        offset = self.offset >> shift if quads < self.unit else 0
-        return Quads(self.start >> shift, offset, max(1, self.unit >> shift))
+    @functools.cached_property
+    def _bytes(self) -> ByteLevels | None:
+        """The levels, unless they are better looked up or computed as floats."""
+        levels = ByteLevels.of(self.format)
+        return None if levels and levels.table and levels.wide else levels
 
-    def within(self, count: int) -> Index:
-        """The remainder by `count`."""
-        if count <= self.unit:
-            return self.offset & count - 1
-        return (self.start & count - 1) + self.offset
+    @property
+    def _bias(self) -> int:
+        """What `_levels` adds to each level."""
+        return (256 if self._bytes.wide else 128) + self._bytes.zero if self._bytes else 0
 
+    @property
+    def _groups(self) -> int:
+        return self.format.block_size // self.format.group_size
 
-def quads_per_word(format: Format, field: Field) -> int:
-    """How many consecutive quads one stored word of `field` covers."""
-    return format.block_size // QUAD // field.words
+    def prepare(self, x: jax.Array) -> _Activations:
+        x = jnp.multiply(*int8_codes(x)) if self.int8 else x
+        x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)  # XLA may skip a cast.
+        sums = x.reshape(len(x), self._groups, -1).sum(2).T
+        if self.by_nibbles and _small_table(self.format) is not None:
+            x = in_nibble_order(x)
+        if self.sharers == 1:
+            x = jnp.pad(x, ((0, 1), (0, 0)))
+        x = x.reshape(len(x), self._groups, self.sharers, -1).swapaxes(1, 2)
+        x = x.reshape(len(x), self.sharers, -1, _LOAD_WORDS, 2).transpose(2, 0, 1, 3, 4)
+        return _Activations(
+            lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.int32),
+            sums * -self._bias if self._bias else None,
+            sums if self.format.has_minimum else None,
+        )
 
+    def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
+        codes, terms = by_group(self.format, words)
+        pairs, step = self._levels(codes), decode.step_of(terms)
+        step = jnp.float32(1) if step is None else step
+        step = jnp.broadcast_to(step, (self._groups, pairs[0].shape[-1]))
+        return _Weights(pairs, step, decode.minimum_of(terms))
 
-def terms_at(
-    format: Format, quads: Quads, read: Callable[[Field, Quads], jax.Array], lookup: Lookup
-) -> Terms:
-    """The terms at `quads`, where `read` gives a field's stored words at positions along K."""
-    values = {}
-    for field in format.fields:
-        position = quads.over(quads_per_word(format, field))
-        if field.per_row:
-            position = position._replace(start=position.start & field.words - 1)
-        item = quads.over(field.span(format.block_size) // QUAD)
-        slot = item.within(field.items_per_word(format.block_size))
-        values[field.name] = field.extract(read(field, position), slot, format.block_size)
-    quad = jnp.asarray(quads.within(format.block_size // QUAD), jnp.int32)
-    return decode(format, values, quad, lookup)
+    def _levels(self, codes: Any) -> list[jax.Array]:
+        if (
+            self._bytes and self._bytes.wide
+        ):  # Eight bits are one too many, so they go in two parts.
+            parts = codes & ~primitives.SIGN_BITS, codes & primitives.SIGN_BITS
+            return [pair for part in parts for pair in _pairs_of(part, _PLUS_128)]
+        if self._bytes:
+            return _pairs_of(self._bytes.bytes_of(codes, self.by_nibbles), _PLUS_128)
+        if (floats := _small_table(self.format)) is not None:
+            tables = floats.view(np.uint8).reshape(-1, 2).T.tolist()
+            return _pairs_of(*(look_up(tuple(table), codes, self.by_nibbles) for table in tables))
+        if isinstance(codes, tuple) and len(codes) == 2:
+            pairs = _pairs_of(*codes)
+            if self.format.levels is bfloat16:
+                return pairs
+            quad = [(pair >> shift) & 0xFFFF for pair in pairs for shift in (0, 16)]
+        else:
+            quad = [decode.code_at(Terms(codes), place) for place in range(QUAD)]
+        a, b, c, d = (decode.level_of(self.format, code, primitives.lookup) for code in quad)
+        return [primitives.bfloat16_pair(a, b), primitives.bfloat16_pair(c, d)]
 
+    def accumulate(
+        self, total: jax.Array, x: _Activations, w: _Weights, share: jax.Array | int = 0
+    ) -> jax.Array:
+        """`total` has the rows of x that sharer number `share` keeps."""
+        kept, rows = total.shape
 
-def large_tables(format: Format) -> list[np.ndarray]:
-    """The tables that the decode looks up and that are too long for `select`."""
-    levels = np.asarray(format.levels, np.float32) if isinstance(format.levels, Sequence) else None
-    return [t for t in (format.codebook, levels) if t is not None and len(t) > SMALL_TABLE]
+        def own(sums: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(
+                sums.T, share * kept, kept, allow_negative_indices=False
+            )
 
-
-def select(table: np.ndarray, index: jax.Array) -> jax.Array:
-    """A `Lookup` that touches no memory: the bits of `index` choose among constants."""
-    table = np.pad(table, (0, max(4, 1 << (len(table) - 1).bit_length()) - len(table)), "edge")
-    if not np.isin(table, np.arange(-128, 128)).all():
-        return _choose(list(table), index, bit=1)
-    # Small integers go four to a word, which saves three selects in four.
-    word = _choose(list(table.astype(np.int8).view("<i4")), index, bit=4)
-    return (word << 24 - 8 * (index & 3) >> 24).astype(table.dtype)
-
-
-def _choose(options: list[Any], index: jax.Array, bit: int) -> jax.Array:
-    while len(options) > 1:
-        is_set = index & bit != 0
-        pairs = zip(options[::2], options[1::2], strict=True)
-        options, bit = [jnp.where(is_set, odd, even) for even, odd in pairs], bit * 2
-    return jnp.asarray(options[0])
-
-
-def operand_dtype(problem: Problem) -> np.dtype[Any]:
-    """The type of both factors. It is never float16, whose range the weights can exceed."""
-    return np.dtype(jnp.float32 if problem.precise else jnp.bfloat16)
-
-
-def prepare(problem: Problem, x: jax.Array, dtype: np.dtype[Any]) -> jax.Array:
-    """The values that x stands for, in `dtype`."""
-    return (round_to_int8(x, problem.format.block_size) if problem.int8 else x).astype(dtype)
-
-
-def dot(left: jax.Array, right: jax.Array, axes: tuple[int, int]) -> jax.Array:
-    """The product of two matrices over one axis of each, summed in float32."""
-    return lax.dot_general(
-        left,
-        right,
-        ((axes[:1], axes[1:]), ((), ())),
-        precision=lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT,
-        preferred_element_type=jnp.float32,
-    )
-
-
-def pad_to(array: jax.Array, *units: int) -> jax.Array:
-    """`array` with zeros added until its last axes are multiples of `units`."""
-    units = (1,) * (array.ndim - len(units)) + units
-    padding = [(0, -size % unit) for size, unit in zip(array.shape, units, strict=True)]
-    return jnp.pad(array, padding)
+        pairs = x.pairs.transpose(1, 2, 0, 3)
+        total += primitives.matrix_dot(
+            [words.reshape(self._groups, self.sharers, -1, rows) for words in w.pairs],
+            pairs.reshape(len(pairs), self.sharers, self._groups, -1, 2).swapaxes(1, 2),
+            jnp.zeros((kept, self._groups), jnp.float32) if x.offsets is None else own(x.offsets),
+            w.step,
+            share,
+        )
+        return less_minimums(total, None if x.sums is None else own(x.sums), w.minimum)

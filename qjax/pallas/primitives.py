@@ -1,12 +1,12 @@
-"""Operations that CPUs have instructions for, as primitives with a plain JAX definition.
+"""Operations that devices have instructions for, as primitives with a plain JAX definition.
 
-The CPU compiler has a rule for each, so it never has to recognize a pattern. Everywhere else, the
+The compiler has a rule for each, so it never has to recognize a pattern. Everywhere else, the
 definition runs.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -66,6 +66,57 @@ _lookup_bytes_p = _primitive("qjax_lookup_bytes", _plain_lookup_bytes, lambda wo
 def lookup_bytes(table: tuple[int, ...], words: jax.Array) -> jax.Array:
     """Replaces each byte of `words` by its entry in a table of at most 16 bytes."""
     return _lookup_bytes_p.bind(words, table=table)
+
+
+def _plain_lookup_nibbles(words: jax.Array, *, table: tuple[int, ...]) -> jax.Array:
+    halves = jnp.stack([words, words >> 16], axis=-2)
+    spread = [((halves >> (4 * place)) & 0xF) << (8 * place) for place in range(QUAD)]
+    return _plain_lookup_bytes(functools.reduce(lax.bitwise_or, spread), table=table)
+
+
+_lookup_nibbles_p = _primitive(
+    "qjax_lookup_nibbles",
+    _plain_lookup_nibbles,
+    lambda words, table: words.update(shape=(*words.shape[:-1], 2, words.shape[-1])),
+)
+
+
+def lookup_nibbles(table: tuple[int, ...], words: jax.Array) -> jax.Array:
+    """The table's bytes for the eight nibbles of `[..., rows]`, as words `[..., 2, rows]`."""
+    return _lookup_nibbles_p.bind(words, table=table)
+
+
+def _plain_permute_bytes(low: jax.Array, high: jax.Array, *, order: tuple[int, ...]) -> jax.Array:
+    picks = [((low, high)[byte // 4] >> (8 * (byte % 4))) & 0xFF for byte in order]
+    return functools.reduce(lax.bitwise_or, [pick << (8 * at) for at, pick in enumerate(picks)])
+
+
+_permute_bytes_p = _primitive(
+    "qjax_permute_bytes", _plain_permute_bytes, lambda low, high, order: low
+)
+
+
+def permute_bytes(low: jax.Array, high: jax.Array | int, order: tuple[int, ...]) -> jax.Array:
+    """Words of the four bytes that `order` names: 0 to 3 are those of `low`, 4 to 7 of `high`."""
+    return _permute_bytes_p.bind(low, jnp.asarray(high, jnp.int32), order=order)
+
+
+def _plain_bfloat16_pair(low: jax.Array, high: jax.Array) -> jax.Array:
+    low, high = (
+        lax.bitcast_convert_type(half.astype(jnp.bfloat16), jnp.uint16).astype(jnp.int32)
+        for half in (low, high)
+    )
+    return low | (high << 16)
+
+
+_bfloat16_pair_p = _primitive(
+    "qjax_bfloat16_pair", _plain_bfloat16_pair, lambda low, high: low.update(dtype=jnp.int32)
+)
+
+
+def bfloat16_pair(low: jax.Array, high: jax.Array) -> jax.Array:
+    """Words that hold two float32s, rounded to bfloat16."""
+    return _bfloat16_pair_p.bind(low, high)
 
 
 def _plain_top_bytes(words: jax.Array, *, zero: int) -> jax.Array:
@@ -132,7 +183,8 @@ def byte_dot(
       codes: words of four unsigned bytes, `[scales, groups, quads, rows]`.
       x: int8 `[m, scales, groups, quads, 4]`, none of them -128.
       offsets: int16 `[m, scales, groups, runs, 2]`: `-zero` times the sum of x over each run of
-        quads, apart for their first and their last two places. None if zero is 0.
+        quads, apart for their first and their last two places. None if zero is 0. Where a word
+        is multiplied at a time, int32 `[m, scales, groups, 1, 1]` instead: the sum of those.
       sub: int32 `[scales, groups, rows]`, or None for ones.
       run_length: quads in a run; few enough that its two sums of products each fit an int16.
       wide: zero is 128, and the bytes are the signed `codes - zero`. Offsets are in units of 16.
@@ -142,3 +194,47 @@ def byte_dot(
     return _byte_dot_p.bind(
         *operands.values(), names=(*operands,), run_length=run_length, wide=wide
     )
+
+
+def _plain_matrix_dot(
+    x: jax.Array, offsets: jax.Array, step: jax.Array, share: jax.Array, *pairs: jax.Array
+) -> jax.Array:
+    def floats(words: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(jnp.stack([words << 16, words & ~0xFFFF]), jnp.float32)
+
+    x = lax.dynamic_slice_in_dim(x, share * len(offsets), len(offsets))
+    sums = lax.expand_dims(offsets, [2])
+    for number, words in enumerate(pairs):
+        operands = floats(x[..., number % 2]), floats(words)
+        sums += jnp.einsum("hmgsq,hgsql->mgl", *operands, precision=lax.Precision.HIGHEST)
+    return jnp.sum(sums * lax.expand_dims(step, [0]), axis=1)
+
+
+_matrix_dot_p = _primitive(
+    "qjax_matrix_dot",
+    _plain_matrix_dot,
+    lambda x, offsets, step, *_: step.update(shape=(offsets.shape[0], step.shape[-1])),
+)
+
+
+def matrix_dot(
+    pairs: Sequence[jax.Array],
+    x: jax.Array,
+    offsets: jax.Array,
+    step: jax.Array,
+    share: jax.Array | int,
+) -> jax.Array:
+    """The float32 `sum over groups of step * (offsets + levels . x)`, as `[kept, rows]`.
+
+    The threads of a subgroup do this together, so they must all have the same x.
+
+    Args:
+      pairs: the bfloat16 levels, two to a word, each `[groups, sharers, quads, rows]`: the first
+        and the second pair of each quad. With more such twos, a level is the sum of its parts.
+      x: the same of x, `[m, groups, sharers, quads, 2]`. With one sharer, the last row is zeros.
+      offsets: `[kept, groups]`.
+      step: `[groups, rows]`.
+      share: which `kept` rows of x this thread wants: its place among the neighbours that have
+        the same weights, each of which evaluates only its own part of `pairs`.
+    """
+    return _matrix_dot_p.bind(x, offsets, step, jnp.asarray(share, jnp.int32), *pairs)

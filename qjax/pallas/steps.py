@@ -32,6 +32,23 @@ class Step(Protocol):
         """Adds the product of the two to float32 `[m, rows]`."""
 
 
+def look_up(table: tuple[int, ...], codes: jax.Array, by_nibbles: bool) -> jax.Array:
+    """Replaces each byte of `[..., quads, rows]` by its entry in a table of at most 16 bytes.
+
+    Some devices look up nibbles. There it saves half the work to take two quads as the one word
+    that they are stored in, and to leave their weights `in_nibble_order`.
+    """
+    if not by_nibbles:
+        return primitives.lookup_bytes(table, codes)
+    twos = codes.reshape(-1, 2, codes.shape[-1])
+    return primitives.lookup_nibbles(table, twos[:, 0] | (twos[:, 1] << 4)).reshape(codes.shape)
+
+
+def in_nibble_order(x: jax.Array) -> jax.Array:
+    """x, with the values of each two quads taking turns."""
+    return x.reshape(-1, 2, QUAD).swapaxes(1, 2).reshape(x.shape)
+
+
 @dataclasses.dataclass(frozen=True)
 class ByteLevels:
     """A format's levels as `byte - zero`, for an unsigned byte of at most `largest`.
@@ -68,14 +85,15 @@ class ByteLevels:
     def wide(self) -> bool:
         return self.largest > 127 or self.zero > 127
 
-    def bytes_of(self, codes: Any) -> jax.Array:
-        return primitives.lookup_bytes(self.table, codes) if self.table else codes
+    def bytes_of(self, codes: Any, by_nibbles: bool = False) -> jax.Array:
+        return look_up(self.table, codes, by_nibbles) if self.table else codes
 
-    def signed_bytes_of(self, codes: Any) -> jax.Array:
+    def signed_bytes_of(self, codes: Any, by_nibbles: bool = False) -> jax.Array:
         """The levels themselves. This takes a table, or wide codes."""
-        if not self.table:
-            return codes ^ primitives.SIGN_BITS
-        return primitives.lookup_bytes(tuple(byte - self.zero & 0xFF for byte in self.table), codes)
+        if not self.table or by_nibbles:  # There, the dot product takes the flip back.
+            return self.bytes_of(codes, by_nibbles) ^ primitives.SIGN_BITS
+        signed = tuple((byte - self.zero) & 0xFF for byte in self.table)
+        return primitives.lookup_bytes(signed, codes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,7 +155,7 @@ class LevelStep:
         return groups * self._HALF_WAY, groups.sum(2) if self.format.has_minimum else None
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Levels:
-        codes, terms = _by_group(self.format, words)
+        codes, terms = by_group(self.format, words)
         if self.levels.table:
             levels = primitives.top_bytes(self.levels.signed_bytes_of(codes), 0)
         else:
@@ -156,23 +174,21 @@ class LevelStep:
 
     def accumulate(self, total: jax.Array, x: Any, w: _Levels) -> jax.Array:
         values, sums = x
-        by_group = ((2,), (1,)), ((1,), (0,))
-        dots = lax.dot_general(values, w.levels, by_group, precision=lax.Precision.HIGHEST)
-        return _less_minimums(total + (dots * w.step[:, jnp.newaxis]).sum(0), sums, w.minimum)
+        each_group = ((2,), (1,)), ((1,), (0,))
+        dots = lax.dot_general(values, w.levels, each_group, precision=lax.Precision.HIGHEST)
+        return less_minimums(total + (dots * w.step[:, jnp.newaxis]).sum(0), sums, w.minimum)
 
 
-def _by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[jax.Array, Terms]:
+def by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[Any, Terms]:
     """A block's codes `[groups, quads, rows]`, and its other terms as `[groups or 1, rows]`."""
     terms = decode.decode_blocks(format, words, primitives.lookup)
-    codes = jnp.asarray(terms.codes)
-    shape = format.block_size // format.group_size, format.group_size // QUAD, codes.shape[-1]
+    rows = next(iter(words.values())).shape[-1]
+    shape = format.block_size // format.group_size, format.group_size // QUAD, rows
     others = jax.tree.map(lambda term: term[:, 0], terms._replace(codes=()))
-    return jnp.broadcast_to(codes, shape), others
+    return jax.tree.map(lambda codes: jnp.broadcast_to(codes, shape), terms.codes), others
 
 
-def _less_minimums(
-    total: jax.Array, sums: jax.Array | None, minimum: jax.Array | None
-) -> jax.Array:
+def less_minimums(total: jax.Array, sums: jax.Array | None, minimum: jax.Array | None) -> jax.Array:
     """Subtracts each group's minimum, `[groups, rows]`, times its sum of x, `[m, groups]`."""
     if sums is None or minimum is None:
         return total
@@ -182,7 +198,7 @@ def _less_minimums(
 class _Activations(NamedTuple):
     codes: jax.Array  # int8 [m, block_size]
     scale: jax.Array  # [m, 1]
-    offsets: jax.Array | None  # int16 [m, runs, 2], as `byte_dot` defines them
+    offsets: jax.Array | None  # [m, runs, 2 or 1], as `byte_dot` defines them
     sums: jax.Array | None  # [m, groups]: what x stands for, summed over each group
 
 
@@ -195,10 +211,17 @@ class _Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ByteStep:
-    """Rounds x to int8, and multiplies integers. Floats come in once for each scale."""
+    """Rounds x to int8, and multiplies integers. Floats come in once for each scale.
+
+    Attributes:
+      by_nibbles: as in `look_up`. It takes a table, and groups of two quads or more.
+      in_words: the device sums in int32 alone, so a group's offsets are added up beforehand.
+    """
 
     format: Format
     levels: ByteLevels
+    by_nibbles: bool = False
+    in_words: bool = False
 
     @property
     def _groups(self) -> int:
@@ -213,23 +236,26 @@ class ByteStep:
 
     def prepare(self, x: jax.Array) -> _Activations:
         m = len(x)
-        whole, scale = int8_codes(x)
+        whole, scale = int8_codes(in_nibble_order(x) if self.by_nibbles else x)
         codes = lax.bitcast_convert_type(whole + _ROUNDER, jnp.int32) << 10 >> 10
         offsets = sums = None
-        if self.levels.zero:
+        zero = self.levels.zero // 16 if self.levels.wide else self.levels.zero
+        if zero and self.in_words:
+            offsets = codes.reshape(m, self._groups, 1, -1).sum(3, dtype=jnp.int32) * -zero
+        elif zero:
             run = QUAD * self._run_length
             runs = self.format.block_size // run
             folded = codes.reshape(m, runs, -1, min(run, 8)).sum(2, dtype=jnp.int32)
             halves = folded.reshape(m, runs, -1, 2, 2).sum((2, 4), dtype=jnp.int32)
-            zero = self.levels.zero // 16 if self.levels.wide else self.levels.zero
             offsets = (halves * -zero).astype(jnp.int16)
         if self.format.has_minimum:
             sums = whole.reshape(m, self._groups, -1).sum(2) * scale
         return _Activations(codes.astype(jnp.int8), scale, offsets, sums)
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
-        codes, terms = _by_group(self.format, words)
-        codes = (self.levels.signed_bytes_of if self.levels.wide else self.levels.bytes_of)(codes)
+        codes, terms = by_group(self.format, words)
+        bytes_of = self.levels.signed_bytes_of if self.levels.wide else self.levels.bytes_of
+        codes = bytes_of(codes, self.by_nibbles)
         sub = terms.sub
         sub = None if sub is None else jnp.broadcast_to(sub, (self._groups, codes.shape[-1]))
         return _Weights(primitives.unrolled(codes), sub, terms.scale, decode.minimum_of(terms))
@@ -241,7 +267,7 @@ class ByteStep:
         dots = primitives.byte_dot(
             w.codes.reshape(*groups, -1, rows),
             x.codes.reshape(m, *groups, -1, QUAD),
-            None if x.offsets is None else x.offsets.reshape(m, *groups, -1, 2),
+            None if x.offsets is None else x.offsets.reshape(m, *groups, -1, x.offsets.shape[-1]),
             None if w.sub is None else w.sub.reshape(*groups, rows),
             run_length=self._run_length,
             wide=self.levels.wide,
@@ -249,11 +275,11 @@ class ByteStep:
         if w.scale is not None:
             dots *= w.scale[jnp.newaxis]
         total += dots.sum(1) * x.scale
-        return _less_minimums(total, x.sums, w.minimum)
+        return less_minimums(total, x.sums, w.minimum)
 
 
 def step_for(format: Format, *, int8: bool, single_tile: bool = False) -> Step:
-    """The fastest step for a format. With a `single_tile` of x, no decoded weight is used twice."""
+    """The fastest of these steps. With a `single_tile` of x, no decoded weight is used twice."""
     levels = ByteLevels.of(format)
     if levels and int8:
         return ByteStep(format, levels)

@@ -10,6 +10,7 @@ from tests.emulator.memory import Memory
 SPECIAL_REGISTERS = {
     "%tid.x": lambda threads: threads.ids % threads.launch.block_size,
     "%ctaid.x": lambda threads: threads.ids // threads.launch.block_size,
+    "%tid.y": lambda threads: 0,
     "%ntid.x": lambda threads: threads.launch.block_size,
     "%nctaid.x": lambda threads: threads.launch.blocks,
     "%laneid": lambda threads: threads["%tid.x"] % threads.launch.subgroup_size,

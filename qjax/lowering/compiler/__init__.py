@@ -12,6 +12,8 @@ from qjax.lowering.compiler import (  # noqa: F401
     elementwise,
     lookups,
     maths,
+    matrix_dot,
+    permutes,
     reductions,
     refs,
     shapes,

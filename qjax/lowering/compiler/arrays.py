@@ -173,6 +173,8 @@ class Buffer:
       pointer: the start of the whole allocation, which all its views share.
       offset, strides: in elements.
       prefetch: how many bytes ahead of each load to fetch, if any.
+      piece: if the memory never changes, the most bytes that loads of its words fetch together.
+        It divides the allocation's size and alignment.
     """
 
     c: Context
@@ -182,33 +184,52 @@ class Buffer:
     strides: Shape
     offset: Index = 0
     prefetch: int = 0
+    piece: int = 0
 
     @classmethod
     def allocate(cls, c: Context, shape: Shape, dtype: DType) -> "Buffer":
         pointer = c.b.allocate(math.prod(shape) * dtype.itemsize)
         return cls(c, pointer, shape, dtype, row_major_strides(shape))
 
-    def _address(self, position: Position) -> tuple[str, Index]:
-        """A pointer, and its offset in bytes."""
+    def _bytes_to(self, position: Position) -> Index:
+        return (self.offset + indices.weighted_sum(position, self.strides)) * self.dtype.itemsize
+
+    def _address(self, offset: Index) -> str:
         b = self.c.b
-        offset = (self.offset + indices.weighted_sum(position, self.strides)) * self.dtype.itemsize
         varying, fixed = indices.split_constant(offset)
         base = b.offset(self.pointer, indices.emit(b, varying)) if varying else self.pointer
-        return b.offset(base, fixed), offset
+        return b.offset(base, fixed)
 
     def _alignment(self, offset: Index) -> int:
         return math.gcd(self.c.target.alignment, indices.common_factor(offset))
+
+    def _from_piece(self, offset: Index, size: int) -> Vector | None:
+        """The `size` bytes at `offset` as an integer, if they lie in one word of a known piece."""
+        b, (varying, fixed) = self.c.b, indices.split_constant(offset)
+        piece = self.piece and math.gcd(self.piece, indices.common_factor(varying))
+        if piece < 4 or fixed % 4 + size > 4:
+            return None
+        start = self._address(varying + (fixed - fixed % piece))
+        words = Vector(
+            b.pure(f"load <{piece // 4} x i32>, ptr {start}, align {piece}"), "i32", piece // 4
+        )
+        word = b.binary("lshr", b.shuffle(words, [fixed % piece // 4]), 8 * (fixed % 4))
+        return numbers.resize_integer(b, word, f"i{8 * size}", signed=False)
 
     def load(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
         b = self.c.b
         if width > 1 and self.strides[axis] != 1:
             return lane_by_lane(b, self.load, position, width, axis % len(position))
-        pointer, offset = self._address(position)
+        offset, element = self._bytes_to(position), numbers.stored_element(self.dtype)
+        if bits := self._from_piece(offset, width * self.dtype.itemsize):
+            stored = b.cast("bitcast", bits, element, width)
+            return numbers.from_memory(b, self.c.target, stored, self.dtype)
+        pointer = self._address(offset)
         if self.prefetch and indices.split_constant(offset)[1] % CACHE_LINE == 0:
             b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             ahead = b.offset(pointer, self.prefetch)
             b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
-        stored = b.load(pointer, numbers.stored_element(self.dtype), width, self._alignment(offset))
+        stored = b.load(pointer, element, width, self._alignment(offset))
         return numbers.from_memory(b, self.c.target, stored, self.dtype)
 
     def store(self, position: Position, value: Vector) -> None:
@@ -219,8 +240,8 @@ class Buffer:
                 self.store(moved(position, len(position) - 1, lane), b.shuffle(value, [lane]))
         else:
             stored = numbers.to_memory(b, self.c.target, value, self.dtype)
-            pointer, offset = self._address(position)
-            b.store(pointer, stored, self._alignment(offset))
+            offset = self._bytes_to(position)
+            b.store(self._address(offset), stored, self._alignment(offset))
 
     def read(self) -> Array:
         """The contents, which must not change while the result is in use."""

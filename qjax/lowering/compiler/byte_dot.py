@@ -21,6 +21,7 @@ class _ByteDot:
         self.c, self._operands, self._scale = c, operands, scale
         *_, self.groups, self.quads, self._lanes = operands["codes"].shape
         self.has_offsets, self.has_sub = "offsets" in operands, "sub" in operands
+        self.whole_offsets = self.has_offsets and operands["offsets"].shape[-1] == 1
         rows, starts = operands["x"].shape[0], range(0, self._lanes, c.target.lanes)
         # A cell is a register of sums: a row of x by a vector of weight rows.
         self.cells = [(row, start) for start in starts for row in range(rows)]
@@ -121,6 +122,8 @@ def _terms_by_quads(dot: _ByteDot, group: Index, run_length: int, wide: bool) ->
 
     def quad_dot(total: Vector, codes: Vector, x: Vector) -> Vector:
         codes = b.binary("xor", codes, primitives.SIGN_BITS) if flip else codes
+        if target.word_dot:
+            return b.on_words(target.word_dot, total=total, codes=codes, x=x)
         if not target.quad_dot:
             return _portable_quad_dot(b, total, codes, x)
         return c.pin(
@@ -128,6 +131,8 @@ def _terms_by_quads(dot: _ByteDot, group: Index, run_length: int, wide: bool) ->
         )
 
     def offset(row: int) -> Vector:
+        if offsets and dot.whole_offsets:
+            return b.binary("shl", dot.offsets(row, group, 0), 4 * wide)
         total = splat(0, "i32", 1)
         for run in range(dot.quads // run_length if offsets else 0):
             pair = b.cast(

@@ -112,6 +112,10 @@ def _library(name: str) -> Operation:
     return call
 
 
+_LIBRARY_INTRINSICS = ("exp", "exp2", "log", "sin", "cos", "pow")
+_LIBRARY_CALLS = ("tanh", "tan", "erf", "erfc", "log1p", "expm1")
+_NEED_LIBRARY = ("rem", *_LIBRARY_INTRINSICS, *_LIBRARY_CALLS)
+
 # For each primitive, its operation on floats ("f"), signed ("s") and unsigned ("u") integers.
 # `contract` lets LLVM fuse a multiplication and an addition, as XLA does.
 OPERATIONS: dict[str, dict[str, Operation]] = {
@@ -139,11 +143,8 @@ OPERATIONS: dict[str, dict[str, Operation]] = {
     "is_finite": {"f": lambda b, x: b.compare("olt", b.intrinsic("fabs", x), np.inf)},
     **{name: _comparison("o" + name, name) for name in ("lt", "le", "gt", "ge")},
     **{name: {"su": _instruction(name)} for name in ("and", "or", "xor")},
-    **{
-        name: {"f": _intrinsic(name)}
-        for name in ("sqrt", "floor", "ceil", "exp", "exp2", "log", "sin", "cos", "pow")
-    },
-    **{name: {"f": _library(name)} for name in ("tanh", "tan", "erf", "erfc", "log1p", "expm1")},
+    **{name: {"f": _intrinsic(name)} for name in ("sqrt", "floor", "ceil", *_LIBRARY_INTRINSICS)},
+    **{name: {"f": _library(name)} for name in _LIBRARY_CALLS},
 }
 OPERATIONS["add_any"] = OPERATIONS["add"]
 
@@ -195,6 +196,8 @@ def apply_operation(site: Site, *operands: Array, **_: Any) -> Array:
     dtype = operands[0].dtype
     if primitive == "mul" and dtype != site.dtype:
         raise Unsupported("it changes the type")
+    if primitive in _NEED_LIBRARY and numbers.kind(dtype) == "f" and not c.target.has_math_library:
+        raise Unsupported(f"{c.target.name} has no library that computes it")
     operation = operation_for(primitive, dtype)
     return map_vectors(
         site,

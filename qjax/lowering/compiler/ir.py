@@ -97,7 +97,10 @@ class Builder:
         self._numbers = itertools.count()
 
     def finish(self, signature: str) -> None:
-        self.module.add("\n".join([f"{signature} {{", *self._entry, *self._lines, "ret void", "}"]))
+        self.module.add(f"{signature} {{\n{self}\nret void\n}}")
+
+    def __str__(self) -> str:
+        return "\n".join([*self._entry, *self._lines])
 
     def statement(self, text: str) -> None:
         self._lines.append(text)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from qjax.lowering.compiler import index as indices
+from qjax.lowering.compiler import permutes
 from qjax.lowering.compiler.arrays import Array, Position, lane_by_lane
 from qjax.lowering.compiler.elementwise import map_vectors
 from qjax.lowering.compiler.ir import Builder, Vector, constant, like
@@ -24,7 +25,7 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     # Lanes leave a register faster through memory than by extraction, provided that they are
     # stored well before they are loaded. `volatile` keeps LLVM from undoing that.
     spills: dict[Vector, str] = {}
-    if c.unrolls(index):
+    if c.target.has_stack and c.unrolls(index):
         for position, width in c.sweep(index.shape):
             if (places := index.at(position, width)) not in spills:
                 spills[places] = b.allocate(4 * width)
@@ -64,6 +65,8 @@ def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
     entries = constant(sixteen * (target.lanes // 4), "i8")
 
     def look_up(vector: Vector) -> Vector:
+        if target.permute:
+            return permutes.look_up_bytes(b, sixteen, vector)
         if not target.byte_lookup or vector.width > target.lanes:
             return b.as_integers(_by_selection(b, sixteen, b.as_integers(vector, 8)), 32)
         codes = b.as_integers(b.resize(vector, target.lanes), 8)
@@ -81,6 +84,9 @@ def _top_bytes(site: Site, words: Array, *, zero: int) -> Array:
         if width > 1 and axis != len(position) - 1:
             return lane_by_lane(b, lambda at: emit(at, 1, -1), position, width, axis)
         *outer, place, row = position
+        if site.c.target.lanes == 1 and isinstance(place, int):  # No instruction works on bytes.
+            top = b.binary("shl", b.binary("lshr", words.at((*outer, row), width), 8 * place), 24)
+            return b.binary("sub", top, zero << 24)
         levels = b.binary("sub", b.as_integers(words.at((*outer, row), width), 8), zero)
         if not isinstance(place, int):
             shift = b.cast("trunc", b.assemble([indices.emit(b, 8 * place)], "i64"), "i32")

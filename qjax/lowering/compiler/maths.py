@@ -29,7 +29,17 @@ def _exp(x: jax.Array) -> jax.Array:
     x = jnp.where(x < -104, -104, jnp.where(x > 89, 89, x))
     shifted = x * (1 / math.log(2)) + _ROUNDER
     doublings = shifted - _ROUNDER
-    result = 1 + _expm1_near_zero(x - doublings * _LN2_HIGH - doublings * _LN2_LOW)
+    return _doubled(1 + _expm1_near_zero(x - doublings * _LN2_HIGH - doublings * _LN2_LOW), shifted)
+
+
+def _exp2(x: jax.Array) -> jax.Array:
+    x = jnp.where(x < -150, -150, jnp.where(x > 129, 129, x))
+    shifted = x + _ROUNDER
+    return _doubled(1 + _expm1_near_zero((x - (shifted - _ROUNDER)) * math.log(2)), shifted)
+
+
+def _doubled(result: jax.Array, shifted: jax.Array) -> jax.Array:
+    """`result * 2 ** (shifted - _ROUNDER)`."""
     # The power of two goes on in two halves, since it may be out of range when the result is not.
     exponent = lax.bitcast_convert_type(shifted, jnp.int32) << 10 >> 10
     for half in (exponent >> 1, exponent - (exponent >> 1)):
@@ -72,6 +82,11 @@ RULES.update(
     square=_defined_as(lambda x: x * x),
     clamp=_defined_as(lambda low, x, high: lax.min(lax.max(x, low), high)),
 )
+
+
+@rule("exp2")
+def _power_of_two(site: Site, x: Array, **_: Any) -> Array:
+    return (apply_operation if site.c.target.has_math_library else _in_float32(_exp2))(site, x)
 
 
 @rule("pow")

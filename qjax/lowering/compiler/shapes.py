@@ -16,6 +16,7 @@ from qjax.lowering.compiler.arrays import (
     moved,
     row_major_strides,
 )
+from qjax.lowering.compiler.index import Index
 from qjax.lowering.compiler.ir import Vector, constant
 from qjax.lowering.compiler.rules import Site, rule
 
@@ -79,7 +80,7 @@ def _reshape(site: Site, x: Array, **parameters: Any) -> Array:
     return _view(site, x, emit)
 
 
-def _strided(site: Site, x: Array, starts: Sequence[int], steps: Sequence[int]) -> Array:
+def _strided(site: Site, x: Array, starts: Sequence[Index], steps: Sequence[int]) -> Array:
     def source(position: Position) -> Position:
         return tuple(
             start + at * step for start, at, step in zip(starts, position, steps, strict=True)
@@ -97,6 +98,15 @@ def _strided(site: Site, x: Array, starts: Sequence[int], steps: Sequence[int]) 
 def _slice(site: Site, x: Array, *, start_indices: Sequence[int], strides: Any, **_: Any) -> Array:
     steps = [1] * len(x.shape) if strides is None else strides
     return _strided(site, x, list(map(int, start_indices)), list(map(int, steps)))
+
+
+@rule("dynamic_slice")
+def _dynamic_slice(site: Site, x: Array, *starts: Array, **_: Any) -> Array:
+    clamped = [
+        indices.clamp(site.c.b, start.as_index(), 0, whole - size)
+        for start, whole, size in zip(starts, x.shape, site.shape, strict=True)
+    ]
+    return _strided(site, x, clamped, [1] * len(x.shape))
 
 
 @rule("rev")

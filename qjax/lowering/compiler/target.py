@@ -18,10 +18,13 @@ class Permute(NamedTuple):
     Attributes:
       selector_bits: the bits of `{selectors}` that each pick takes. With 4, a selector's top bit
         asks for the picked byte's sign instead, in all eight bits.
+      hidden_zero: a call that gives 0, unknown to the assembler. Added to a table's word, it keeps
+        that in a register. As a constant, the word would be copied into one before every use.
     """
 
     call: str
     selector_bits: int
+    hidden_zero: str | None = None
 
 
 class MatrixUnit(NamedTuple):

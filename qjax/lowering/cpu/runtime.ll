@@ -138,12 +138,6 @@ done:
   ret void
 }
 
-define internal ptr @member(ptr %struct, i64 %offset) alwaysinline {
-  %address = getelementptr i8, ptr %struct, i64 %offset
-  %value = load ptr, ptr %address
-  ret ptr %value
-}
-
 ; Asks XLA's pool for a helper for a mailbox. Returns whether one is coming.
 define internal i1 @summon(ptr %frame, ptr %mailbox) {
 entry:
@@ -197,26 +191,6 @@ refused:
   ret i1 false
 }
 
-; Copies the data pointers of XLA's list of buffers.
-define internal void @collect(ptr %list, i64 %count, ptr %buffers) {
-entry:
-  br label %test
-test:
-  %number = phi i64 [ 0, %entry ], [ %next, %copy ]
-  %more = icmp ult i64 %number, %count
-  br i1 %more, label %copy, label %done
-copy:
-  %from = getelementptr ptr, ptr %list, i64 %number
-  %buffer = load ptr, ptr %from
-  %data = call ptr @member(ptr %buffer, i64 $Buffer_data)
-  %to = getelementptr ptr, ptr %buffers, i64 %number
-  store ptr %data, ptr %to
-  %next = add i64 %number, 1
-  br label %test
-done:
-  ret void
-}
-
 ; Runs a plan on the call's arguments and results. The last result holds the threads' arenas.
 define internal void @execute(ptr %frame, ptr %plan) {
 entry:
@@ -224,14 +198,10 @@ entry:
   %rets.count.at = getelementptr i8, ptr %frame, i64 $CallFrame_rets_size
   %args.count = load i64, ptr %args.count.at
   %rets.count = load i64, ptr %rets.count.at
-  %args = call ptr @member(ptr %frame, i64 $CallFrame_args_args)
-  %rets = call ptr @member(ptr %frame, i64 $CallFrame_rets_rets)
   %total = add i64 %args.count, %rets.count
   %job = alloca %Job, align 64
   %buffers = alloca ptr, i64 %total
-  %results = getelementptr ptr, ptr %buffers, i64 %args.count
-  call void @collect(ptr %args, i64 %args.count, ptr %buffers)
-  call void @collect(ptr %rets, i64 %rets.count, ptr %results)
+  call void @collect_buffers(ptr %frame, ptr %buffers)
   %past.end = getelementptr ptr, ptr %buffers, i64 %total
   %arenas = call ptr @member(ptr %past.end, i64 -8)
   %job.1 = insertvalue %Job zeroinitializer, ptr %plan, 3
@@ -278,28 +248,14 @@ wait:
   ret void
 }
 
-; The FFI handler of every program. XLA first calls it to ask which version of the API it speaks.
+; The FFI handler of every program.
 define ptr @qjax_handle(ptr %frame, ptr %plan) {
 entry:
-  %extension = call ptr @member(ptr %frame, i64 $CallFrame_extension_start)
-  %plain = icmp eq ptr %extension, null
-  br i1 %plain, label %run, label %extended
-extended:
-  %type.at = getelementptr i8, ptr %extension, i64 $Metadata_Extension_extension_base_type
-  %type = load i32, ptr %type.at
-  %asks = icmp eq i32 %type, $metadata_extension
-  br i1 %asks, label %describe, label %run
-describe:
-  %metadata = call ptr @member(ptr %extension, i64 $Metadata_Extension_metadata)
-  %size.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_struct_size
-  %major.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_major_version
-  %minor.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_minor_version
-  %size = add i64 $Api_Version_minor_version, 4
-  store i64 %size, ptr %size.at
-  store i32 $major, ptr %major.at
-  store i32 $minor, ptr %minor.at
-  ret ptr null
+  %asked = call i1 @describe_if_asked(ptr %frame, i32 0)
+  br i1 %asked, label %done, label %run
 run:
   call void @execute(ptr %frame, ptr %plan)
+  br label %done
+done:
   ret ptr null
 }

@@ -3,10 +3,9 @@
 import ctypes
 import functools
 import hashlib
-import importlib.resources
-import string
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,21 +24,14 @@ _PAUSES = {  # By the start of the triple: a declaration, and a call that eases 
 
 ENTRY = "qjax_program"  # What a program calls its handler. It is renamed when loaded.
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _registered: set[str] = set()
 
 
 def runtime_ir(triple: str) -> str:
     declare_pause, pause = _PAUSES.get(triple.split("-")[0], ("", ""))
-    offsets = {
-        f"{struct}_{member.replace('.', '_')}": offset
-        for struct, members in xla_ffi.OFFSETS.items()
-        for member, offset in members.items()
-    }
-    template = importlib.resources.files(__package__).joinpath("runtime.ll").read_text("utf-8")
-    return string.Template(template).substitute(
-        offsets | xla_ffi.API_VERSION,
-        metadata_extension=xla_ffi.METADATA_EXTENSION,
+    return xla_ffi.handler_ir(
+        Path(__file__).with_suffix(".ll"),
         mailboxes=max(1, machine.cores() - 1),
         linger_nanoseconds=_LINGER_NANOSECONDS,
         monotonic_clock=time.CLOCK_MONOTONIC,
@@ -68,6 +60,14 @@ def _load(engine: Any, code: bytes) -> None:
     engine.finalize_object()
 
 
+def load(code: bytes, name: str) -> Any:
+    """Loads machine code, and returns its handler `name` as `jax.ffi` takes it."""
+    with _lock:
+        _load(_engine(), code)
+        address = _engine().get_function_address(name)
+    return jax.ffi.pycapsule(ctypes.CFUNCTYPE(ctypes.c_void_p)(address))
+
+
 def register(ir: str) -> str:
     """Compiles a program, unless that has been done, and returns the name of its FFI target.
 
@@ -77,9 +77,7 @@ def register(ir: str) -> str:
     name = "qjax_" + hashlib.sha256(ir.encode()).hexdigest()[:32]
     with _lock:
         if name not in _registered:
-            engine = _engine()
-            _load(engine, object_code(machine.host(), ir.replace(f"@{ENTRY}(", f"@{name}(")))
-            handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(engine.get_function_address(name))
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            code = object_code(machine.host(), ir.replace(f"@{ENTRY}(", f"@{name}("))
+            jax.ffi.register_ffi_target(name, load(code, name), platform="cpu")
             _registered.add(name)
     return name

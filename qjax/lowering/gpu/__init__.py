@@ -1,0 +1,107 @@
+"""The `gpu` backend: the Pallas kernel, compiled by LLVM for NVIDIA's and AMD's cards.
+
+`product` decides what to launch, `kernel` compiles it, and `cuda` and `rocm` launch it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.formats.format import Format
+from qjax.formats.layout import TILE
+from qjax.lowering import hardware
+from qjax.lowering.backend import Device
+from qjax.lowering.compiler.rules import Unsupported
+from qjax.lowering.gpu import cuda, first_use, product, rocm, targets
+from qjax.lowering.gpu.kernel import kernel_of
+from qjax.lowering.gpu.targets import Card
+from qjax.pallas import unpack
+from qjax.pallas.problem import Config, Problem, given
+
+_LAUNCHES = {"cuda": cuda.launch, "rocm": rocm.launch}
+
+
+def card_of(device: Device) -> Card | None:
+    """None unless it is a GPU that code can be made for."""
+    return targets.card_for(hardware.architecture(device)) if device.platform in _LAUNCHES else None
+
+
+def _served(device: Device) -> Card:
+    card = card_of(device)
+    assert card
+    return card
+
+
+@functools.cache
+def _beyond_the_compiler(format: Format, card: Card) -> str | None:
+    """What keeps a format's decode from being compiled, if anything."""
+    size = card.subgroup_sizes[0]
+    static = format, unpack.Chunk(1, unpack.RUN, unpack.LANES * size), np.dtype(jnp.float32), size
+    words = {f.name: np.empty((1, 1, f.words, TILE), f.dtype) for f in format.fields}
+    places = np.zeros(2, np.int32)
+    try:
+        kernel_of("trial", card, size, unpack.unpack, static, (places, places, words))
+    except Unsupported as error:
+        return f"{format.name}'s decode uses `{error.primitive}`, at {error.line}: {error.args[0]}"
+    except ValueError as error:
+        return f"{format.name}'s decode is not fit for a kernel ({error})"
+    return None
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    if device.platform not in _LAUNCHES:
+        return f"it needs a CUDA or ROCm GPU, not {device.platform}"
+    if device.exporting:
+        return "exported programs hold only plain StableHLO"
+    if (card := card_of(device)) is None:
+        wanted = "sm_80 or later" if device.platform == "cuda" else "a CDNA or RDNA card it knows"
+        names = dict.fromkeys(filter(None, (device.kind, hardware.architecture(device))))
+        return f"it needs {wanted}, not {', '.join(names) or 'one with no name'}"
+    return (
+        first_use.failure(device)
+        or (rocm.obstacle(card, device) if device.platform == "rocm" else None)
+        or _beyond_the_compiler(problem.format, card)
+    )
+
+
+def configure(problem: Problem, device: Device, config: Config) -> Config:
+    return product.configure(problem, _served(device), hardware.identify(device).cores, config)
+
+
+def candidates(problem: Problem, device: Device) -> Iterable[Config]:
+    return product.candidates(problem, _served(device), hardware.identify(device).cores)
+
+
+def try_out(problem: Problem, device: Device, config: Config) -> None:
+    """Checks the step of this product on the device, if it is here. On a fault, `refusal` tells."""
+    if device.local is None:
+        return
+    way, rows = product.way_of(problem, _served(device), config)
+    small = dataclasses.replace(problem, matrices=2, groups=1, m=rows, n=first_use.N, k=first_use.K)
+    config = Config(block_m=config.block_m, subgroup_size=config.subgroup_size, split_k=2)
+    small_product = functools.partial(run, small, device, configure(small, device, config))
+    first_use.check(way, small, device, small_product)
+
+
+def run(
+    problem: Problem,
+    device: Device,
+    config: Config,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    card = _served(device)
+
+    def call(label: str, function: Callable[..., jax.Array], static: Any, operands: Any) -> Any:
+        kernel = kernel_of(label, card, given(config)["subgroup_size"], function, static, operands)
+        kernel.machine.dump(kernel.name, kernel.ir)
+        return _LAUNCHES[device.platform](kernel, *jax.tree.leaves(operands))
+
+    with jax.enable_x64(False):
+        return product.run(problem, card, config, call, x, ids, words)

@@ -1,0 +1,98 @@
+"""The product for many rows of x, and the backward one: XLA's dense product of decoded chunks.
+
+A chunk has the whole of the summed axis and a part of the other, for one group or several.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from qjax.lowering.backend import with_defaults
+from qjax.pallas import shells, unpack
+from qjax.pallas.problem import Config, Problem, given
+from qjax.pallas.unpack import Chunk
+
+_LARGEST = 1 << 25  # Weights in a chunk, by default. Smaller products would not fill a large GPU.
+_FEWEST, _MOST = 4, 64  # Chunks. The first bounds the memory, the second the launches.
+
+
+def _cut_axis(problem: Problem, subgroup_size: int) -> tuple[str, int, int]:
+    """The axis that chunks divide: its field in Config, its size, and the unit of a part."""
+    if problem.transposed:
+        return "block_k", problem.k, unpack.RUN
+    return "block_n", problem.n, unpack.LANES * subgroup_size
+
+
+def can_divide(problem: Problem, subgroup_size: int) -> bool:
+    """Whether a chunk would be less than the whole matrix."""
+    _, size, unit = _cut_axis(problem, subgroup_size)
+    return size > unit
+
+
+def _budget(problem: Problem) -> int:
+    return min(_LARGEST, min(problem.matrices, problem.groups) * problem.n * problem.k // _FEWEST)
+
+
+def configure(problem: Problem, subgroup_size: int, config: Config) -> Config:
+    # Any GPU config is taken, since which way a product goes depends on the rows of x.
+    with_defaults("gpu", config, **dict.fromkeys(_FIELDS, 1))
+    field, size, unit = _cut_axis(problem, subgroup_size)
+    wish = getattr(config, field) or _budget(problem) * size // (problem.n * problem.k)
+    parts = min(pl.cdiv(size, max(wish, unit)), _MOST)
+    parts = max(parts, 2) if problem.matrices == 1 or problem.groups == 1 else parts
+    width = pl.cdiv(size, parts * unit) * unit
+    block_m = None if problem.transposed else config.block_m
+    return Config(block_m=block_m, subgroup_size=subgroup_size, **{field: width})
+
+
+_FIELDS = ("block_m", "block_n", "block_k", "subgroup_size", "split_k", "num_warps", "num_stages")
+
+
+def candidates(problem: Problem, default: Config) -> Iterator[Config]:
+    field, _, _ = _cut_axis(problem, given(default)["subgroup_size"])
+    width = getattr(default, field)
+    for other in width, width // 2, width * 2, width // 4:
+        yield dataclasses.replace(default, **{field: other})
+
+
+def product(
+    problem: Problem,
+    config: Config,
+    decode: Callable[[Chunk, jax.Array, jax.Array, Mapping[str, jax.Array]], jax.Array],
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    """`decode(chunk, ids, corner, words)` runs `unpack.unpack`."""
+    sizes = given(config)
+    field, size, unit = _cut_axis(problem, sizes["subgroup_size"])
+    width, x = sizes[field], shells.prepare(problem, x, shells.operand_dtype(problem))
+    if problem.transposed:  # Rows past the edge meet zeros.
+        x = shells.pad_to(x, unpack.LANES * sizes["subgroup_size"])
+    terms, parts = x.shape[-1], pl.cdiv(size, width)
+    batches = pl.cdiv(problem.groups, max(1, _budget(problem) // (width * terms)))
+    together = pl.cdiv(problem.groups, batches)
+    chunk = Chunk(together, *((width, terms) if problem.transposed else (terms, width)))
+    x = shells.pad_to(x, together, 1, 1).reshape(-1, together, problem.m, terms)
+    ids = shells.pad_to(ids, together).reshape(-1, together)
+
+    def multiply(x: jax.Array, ids: jax.Array, part: jax.Array) -> jax.Array:
+        start = part * (width // unit)
+        corner = jnp.stack([start, 0] if problem.transposed else [0, start])
+        return lax.dot_general(
+            x,
+            decode(chunk, ids, corner, words),
+            (((2,), (2 if problem.transposed else 1,)), ((0,), (0,))),
+            precision=lax.Precision.HIGHEST if problem.precise else lax.Precision.DEFAULT,
+            preferred_element_type=jnp.float32,
+        )
+
+    def batch(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return lax.map(lambda part: multiply(*operands, part), jnp.arange(parts, dtype=jnp.int32))
+
+    y = lax.map(batch, (x, ids)).transpose(0, 2, 3, 1, 4)
+    return y.reshape(-1, problem.m, parts * width)[: problem.groups, :, :size]
