@@ -19,7 +19,7 @@ from qjax.formats.field import EACH_BYTE, QUAD, bfloat16
 from qjax.formats.format import Format, Terms
 from qjax.pallas import primitives
 from qjax.pallas.activations import int8_codes
-from qjax.pallas.steps import ByteLevels, by_group, in_nibble_order, less_minimums, look_up
+from qjax.pallas.steps import ByteLevels, by_group, in_nibble_order, look_up
 
 TEAM = 4  # Lanes among which a matrix instruction splits each sum, a quad to a lane.
 
@@ -37,7 +37,7 @@ class _Activations(NamedTuple):
 class _Weights(NamedTuple):
     pairs: list[jax.Array]  # Each [groups, quads, rows]; see `matrix_dot`.
     step: jax.Array  # [groups, rows]
-    minimum: jax.Array | None  # [groups or 1, rows]
+    minimum: jax.Array | None  # [groups, rows]
 
 
 def _pairs_of(low_bytes: Any, high_bytes: Any) -> list[jax.Array]:
@@ -109,9 +109,9 @@ class MatrixStep:
     def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
         codes, terms = by_group(self.format, words)
         pairs, step = self._levels(codes), decode.step_of(terms)
-        step = jnp.float32(1) if step is None else step
-        step = jnp.broadcast_to(step, (self._groups, pairs[0].shape[-1]))
-        return _Weights(pairs, step, decode.minimum_of(terms))
+        scales = jnp.float32(1) if step is None else step, decode.minimum_of(terms)
+        shape = self._groups, pairs[0].shape[-1]
+        return _Weights(pairs, *jax.tree.map(lambda term: jnp.broadcast_to(term, shape), scales))
 
     def _levels(self, codes: Any) -> list[jax.Array]:
         if (
@@ -141,16 +141,15 @@ class MatrixStep:
         kept, rows = total.shape
 
         def own(sums: jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(
-                sums.T, share * kept, kept, allow_negative_indices=False
-            )
+            first = share * kept
+            return lax.dynamic_slice_in_dim(sums.T, first, kept, allow_negative_indices=False)
 
+        offsets, sums = jax.tree.map(own, (x.offsets, x.sums))
         pairs = x.pairs.transpose(1, 2, 0, 3)
-        total += primitives.matrix_dot(
+        return primitives.matrix_dot(
+            total,
             [words.reshape(self._groups, self.sharers, -1, rows) for words in w.pairs],
             pairs.reshape(len(pairs), self.sharers, self._groups, -1, 2).swapaxes(1, 2),
-            jnp.zeros((kept, self._groups), jnp.float32) if x.offsets is None else own(x.offsets),
-            w.step,
             share,
+            primitives.GroupTerms(offsets, w.step, sums, w.minimum),
         )
-        return less_minimums(total, None if x.sums is None else own(x.sums), w.minimum)

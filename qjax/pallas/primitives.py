@@ -7,7 +7,7 @@ definition runs.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -196,35 +196,42 @@ def byte_dot(
     )
 
 
-def _plain_matrix_dot(
-    x: jax.Array, offsets: jax.Array, step: jax.Array, share: jax.Array, *pairs: jax.Array
-) -> jax.Array:
+def _plain_matrix_dot(*operands: jax.Array, structure: Any) -> jax.Array:
+    total, pairs, x, share, (offsets, step, sums, minimum) = structure.unflatten(operands)
+
     def floats(words: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type(jnp.stack([words << 16, words & ~0xFFFF]), jnp.float32)
 
-    x = lax.dynamic_slice_in_dim(x, share * len(offsets), len(offsets))
-    sums = lax.expand_dims(offsets, [2])
+    product = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+    x = lax.dynamic_slice_in_dim(x, share * len(total), len(total))
+    dots = 0 if offsets is None else lax.expand_dims(offsets, [2])
     for number, words in enumerate(pairs):
-        operands = floats(x[..., number % 2]), floats(words)
-        sums += jnp.einsum("hmgsq,hgsql->mgl", *operands, precision=lax.Precision.HIGHEST)
-    return jnp.sum(sums * lax.expand_dims(step, [0]), axis=1)
+        dots += product("hmgsq,hgsql->mgl", floats(x[..., number % 2]), floats(words))
+    total += product("mgl,gl->ml", dots, step)
+    return total if minimum is None else total - product("mg,gl->ml", sums, minimum)
 
 
-_matrix_dot_p = _primitive(
-    "qjax_matrix_dot",
-    _plain_matrix_dot,
-    lambda x, offsets, step, *_: step.update(shape=(offsets.shape[0], step.shape[-1])),
-)
+_matrix_dot_p = _primitive("qjax_matrix_dot", _plain_matrix_dot, lambda total, *_, **__: total)
+
+
+class GroupTerms(NamedTuple):
+    """What each group of a `matrix_dot` gives: `step * (offset + levels . x) - minimum * sum`.
+
+    Attributes:
+      offsets, sums: `[kept, groups]`.
+      step, minimum: `[groups, rows]`.
+    """
+
+    offsets: Any
+    step: Any
+    sums: Any
+    minimum: Any
 
 
 def matrix_dot(
-    pairs: Sequence[jax.Array],
-    x: jax.Array,
-    offsets: jax.Array,
-    step: jax.Array,
-    share: jax.Array | int,
+    total: jax.Array, pairs: Sequence[jax.Array], x: jax.Array, share: Any, terms: GroupTerms
 ) -> jax.Array:
-    """The float32 `sum over groups of step * (offsets + levels . x)`, as `[kept, rows]`.
+    """Adds to float32 `total`, `[kept, rows]`, what `GroupTerms` defines for each group.
 
     The threads of a subgroup do this together, so they must all have the same x.
 
@@ -232,9 +239,8 @@ def matrix_dot(
       pairs: the bfloat16 levels, two to a word, each `[groups, sharers, quads, rows]`: the first
         and the second pair of each quad. With more such twos, a level is the sum of its parts.
       x: the same of x, `[m, groups, sharers, quads, 2]`. With one sharer, the last row is zeros.
-      offsets: `[kept, groups]`.
-      step: `[groups, rows]`.
       share: which `kept` rows of x this thread wants: its place among the neighbours that have
         the same weights, each of which evaluates only its own part of `pairs`.
     """
-    return _matrix_dot_p.bind(x, offsets, step, jnp.asarray(share, jnp.int32), *pairs)
+    operands, structure = jax.tree.flatten((total, pairs, x, jnp.asarray(share, jnp.int32), terms))
+    return _matrix_dot_p.bind(*operands, structure=structure)

@@ -176,7 +176,7 @@ class LevelStep:
         values, sums = x
         each_group = ((2,), (1,)), ((1,), (0,))
         dots = lax.dot_general(values, w.levels, each_group, precision=lax.Precision.HIGHEST)
-        return less_minimums(total + (dots * w.step[:, jnp.newaxis]).sum(0), sums, w.minimum)
+        return _less_minimums(total + (dots * w.step[:, jnp.newaxis]).sum(0), sums, w.minimum)
 
 
 def by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[Any, Terms]:
@@ -188,7 +188,9 @@ def by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[Any, Terms
     return jax.tree.map(lambda codes: jnp.broadcast_to(codes, shape), terms.codes), others
 
 
-def less_minimums(total: jax.Array, sums: jax.Array | None, minimum: jax.Array | None) -> jax.Array:
+def _less_minimums(
+    total: jax.Array, sums: jax.Array | None, minimum: jax.Array | None
+) -> jax.Array:
     """Subtracts each group's minimum, `[groups, rows]`, times its sum of x, `[m, groups]`."""
     if sums is None or minimum is None:
         return total
@@ -275,7 +277,7 @@ class ByteStep:
         if w.scale is not None:
             dots *= w.scale[jnp.newaxis]
         total += dots.sum(1) * x.scale
-        return less_minimums(total, x.sums, w.minimum)
+        return _less_minimums(total, x.sums, w.minimum)
 
 
 def step_for(format: Format, *, int8: bool, single_tile: bool = False) -> Step:

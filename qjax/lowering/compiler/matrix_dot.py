@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Array, Buffer, Context
@@ -12,7 +13,9 @@ from qjax.lowering.compiler.rules import Site, rule
 from qjax.lowering.compiler.target import MatrixUnit
 from qjax.pallas.matrix_step import TEAM
 
-Sums = list[list[Vector]]  # By row of w, and then by row of x.
+Rows = Sequence[Sequence[Vector]]  # Scalars, for each row of w or of x.
+
+_ZERO = splat(0, "float", 1)
 
 
 @rule("qjax_bfloat16_pair")
@@ -20,36 +23,32 @@ def _bfloat16_pair(site: Site, low: Array, high: Array) -> Array:
     b = site.c.b
 
     def pair(low: Vector, high: Vector) -> Vector:
-        both = b.shuffle(
-            low, [lane + half * low.width for lane in range(low.width) for half in (0, 1)], high
-        )
-        return b.cast("bitcast", b.cast("fptrunc", both, "bfloat"), "i32", low.width)
+        in_turn = [lane + start for lane in range(low.width) for start in (0, low.width)]
+        rounded = b.cast("fptrunc", b.shuffle(low, in_turn, high), "bfloat")
+        return b.cast("bitcast", rounded, "i32", low.width)
 
     return map_vectors(site, pair, low, high)
 
 
-def _multiply(
-    b: Builder, unit: MatrixUnit, x: Sequence[Vector], w: Sequence[Sequence[Vector]], sums: Sums
-) -> Sums:
+def _multiply(b: Builder, unit: MatrixUnit, x: Rows, w: Rows, sums: Rows) -> Rows:
     """One instruction."""
-
-    def names(rows: Sequence[Sequence[Vector]]) -> list[list[str]]:
-        return [[b.scalar(value) for value in row] for row in rows]
-
-    operands = {"x": names([x]), "w": names(w), "sums": names(sums)}
-    count, result = unit.w_rows * unit.x_rows, unit.call.partition(" @")[0]
-    if result.startswith("<"):
-        x_vector, w_vector = (
-            b.as_integers(b.assemble(operands[name][0], "i32"), 16) for name in "xw"
-        )
-        sums_vector = b.assemble(operands["sums"][0], "float")
-        name = b.instruction(unit.call, x=x_vector, w=w_vector, sums=sums_vector)
-        items = [b.pure(f"extractelement {result} {name}, i32 {i}") for i in range(count)]
-    else:
-        name = b.instruction(unit.call, **operands)
-        items = [b.pure(f"extractvalue {result.format()} {name}, {i}") for i in range(count)]
-    values = [b.assemble([item], "float") for item in items]
-    return [values[start : start + unit.x_rows] for start in range(0, count, unit.x_rows)]
+    operands: dict[str, Any] = {
+        name: [[b.scalar(value) for value in row] for row in rows]
+        for name, rows in {"x": x, "w": w, "sums": sums}.items()
+    }
+    result, item = unit.call.partition(" @")[0].format(), "extractvalue {} {}, {}"
+    if unit.takes_vectors:
+        item = "extractelement {} {}, i32 {}"
+        operands = {
+            "x": b.as_integers(b.assemble(operands["x"][0], "i32"), 16),
+            "w": b.as_integers(b.assemble(operands["w"][0], "i32"), 16),
+            "sums": b.assemble(operands["sums"][0], "float"),
+        }
+    name, place = b.instruction(unit.call, **operands), itertools.count()
+    return [
+        [b.assemble([b.pure(item.format(result, name, next(place)))], "float") for _ in row]
+        for row in sums
+    ]
 
 
 def _row_to_bring(c: Context, unit: MatrixUnit, kept: int, first: int, shared: bool) -> Index:
@@ -66,36 +65,43 @@ def _row_to_bring(c: Context, unit: MatrixUnit, kept: int, first: int, shared: b
     return indices.unknown(b.pure(f"select i1 {own}, i64 {wanted}, i64 {kept}"), 0, kept)
 
 
+def _tiles(rows: int, room: int) -> list[list[int]]:
+    """The rows for each instruction. One that has room for more than are left repeats the last."""
+    return [[min(first + i, rows - 1) for i in range(room)] for first in range(0, rows, room)]
+
+
 @rule("qjax_matrix_dot")
-def _matrix_dot(
-    site: Site, x: Array, offsets: Array, step: Array, share: Array, *pairs: Array
-) -> Array:
+def _matrix_dot(site: Site, *operands: Array, structure: Any) -> Array:
     c, b, unit = site.c, site.c.b, site.c.target.matrix_unit
     assert unit
-    (kept, rows), (groups, sharers, quads, _) = site.shape, pairs[0].shape
-    part = share.as_index()
-    # Where an instruction has room for more rows than there are, it repeats the last.
-    w_tiles, x_tiles = (
-        [[min(first + i, size - 1) for i in range(room)] for first in range(0, size, room)]
-        for size, room in ((rows, unit.w_rows), (kept, unit.x_rows))
-    )
-    totals = dict.fromkeys(itertools.product(range(kept), range(rows)), splat(-0.0, "float", 1))
-    for group, w_rows, x_rows in itertools.product(range(groups), w_tiles, x_tiles):
+    before, pairs, x, share, terms = structure.unflatten(operands)
+    (groups, sharers, quads, rows), kept, part = pairs[0].shape, site.shape[0], share.as_index()
+
+    def dots(group: int, w_rows: list[int], x_rows: list[int]) -> Rows:
         brought = _row_to_bring(c, unit, kept, x_rows[0], sharers > 1)
-        sums = [[offsets.at((row, group)) for row in x_rows] for _ in w_rows]
+        start = [terms.offsets.at((row, group)) if terms.offsets else _ZERO for row in x_rows]
+        sums: Rows = [start] * len(w_rows)
         for quad, first in itertools.product(range(quads), range(0, len(pairs), 2)):
             x_quad = [x.at((brought, group, part, quad, half)) for half in range(2)]
             two = pairs[first : first + 2]
             w_quads = [[words.at((group, part, quad, row)) for words in two] for row in w_rows]
-            sums = _multiply(b, unit, x_quad, w_quads, sums)
-        found = {
-            (x_row, w_row): value
-            for w_row, values in reversed(list(zip(w_rows, sums, strict=True)))
-            for x_row, value in reversed(list(zip(x_rows, values, strict=True)))
-        }
-        for cell, value in found.items():
-            scaled = b.binary("fmul contract", value, step.at((group, cell[1])))
-            totals[cell] = b.binary("fadd contract", totals[cell], scaled)
+            sums = _multiply(b, unit, [x_quad], w_quads, sums)
+        return sums
+
+    # A group is finished before the next begins, so that little is in registers at once.
+    totals = {cell: before.at(cell) for cell in itertools.product(range(kept), range(rows))}
+    for group, w_rows, x_rows in itertools.product(
+        range(groups), _tiles(rows, unit.w_rows), _tiles(kept, unit.x_rows)
+    ):
+        found = dots(group, w_rows, x_rows)
+        for x_row, w_row in itertools.product(dict.fromkeys(x_rows), dict.fromkeys(w_rows)):
+            dot = found[w_rows.index(w_row)][x_rows.index(x_row)]
+            scaled = b.binary("fmul contract", dot, terms.step.at((group, w_row)))
+            total = b.binary("fadd contract", totals[x_row, w_row], scaled)
+            if terms.minimum:
+                factors = terms.sums.at((x_row, group)), terms.minimum.at((group, w_row))
+                total = b.binary("fsub contract", total, b.binary("fmul contract", *factors))
+            totals[x_row, w_row] = total
     result = Buffer.allocate(c, site.shape, site.dtype)
     for cell, total in totals.items():
         result.store(cell, total)

@@ -35,8 +35,9 @@ class MatrixUnit(NamedTuple):
     quarter of all the teams' rows of x.
 
     Attributes:
-      call: takes the words `{x[i]}` and `{w[row][i]}`, and the floats `{sums[row][row of x]}`.
-        Where it takes vectors instead, they are `{x_vector}`, `{w_vector}` and `{sums_vector}`.
+      call: takes the words `{x[0][i]}` and `{w[row][i]}`, and the floats `{sums[row][row of x]}`,
+        and returns the new sums in that order.
+      takes_vectors: `{x}`, `{w}` and `{sums}` are each one vector instead, and so is the result.
       x_rows, w_rows: the rows that a lane gets the sums of.
       spacing: between the lanes of a team.
     """
@@ -45,6 +46,7 @@ class MatrixUnit(NamedTuple):
     x_rows: int
     w_rows: int
     spacing: int
+    takes_vectors: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,6 @@ class Target:
     These spell out a call on scalars, with its operands in braces:
       word_dot: like `quad_dot`, for the words `{total}`, `{codes}` and `{x}`.
       signed_codes: either of those two reads the codes as signed too.
-      bfloat16_pair: rounds the floats `{low}` and `{high}` into a `<2 x bfloat>`.
     """
 
     name: str
@@ -92,6 +93,5 @@ class Target:
     byte_lookup: str | None = None
     word_dot: str | None = None
     signed_codes: bool = False
-    bfloat16_pair: str | None = None
     permute: Permute | None = None
     matrix_unit: MatrixUnit | None = None

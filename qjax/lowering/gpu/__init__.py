@@ -21,7 +21,7 @@ from qjax.lowering.gpu import cuda, first_use, product, rocm, targets
 from qjax.lowering.gpu.kernel import kernel_of
 from qjax.lowering.gpu.targets import Card
 from qjax.pallas import unpack
-from qjax.pallas.problem import Config, Problem, given
+from qjax.pallas.problem import Config, Problem
 
 _LAUNCHES = {"cuda": cuda.launch, "rocm": rocm.launch}
 
@@ -45,7 +45,14 @@ def _beyond_the_compiler(format: Format, card: Card) -> str | None:
     words = {f.name: np.empty((1, 1, f.words, TILE), f.dtype) for f in format.fields}
     places = np.zeros(2, np.int32)
     try:
-        kernel_of("trial", card, size, unpack.unpack, static, (places, places, words))
+        kernel_of(
+            "trial",
+            card,
+            Config(subgroup_size=size),
+            unpack.unpack,
+            static,
+            (places, places, words),
+        )
     except Unsupported as error:
         return f"{format.name}'s decode uses `{error.primitive}`, at {error.line}: {error.args[0]}"
     except ValueError as error:
@@ -99,7 +106,7 @@ def run(
     card = _served(device)
 
     def call(label: str, function: Callable[..., jax.Array], static: Any, operands: Any) -> Any:
-        kernel = kernel_of(label, card, given(config)["subgroup_size"], function, static, operands)
+        kernel = kernel_of(label, card, config, function, static, operands)
         kernel.machine.dump(kernel.name, kernel.ir)
         return _LAUNCHES[device.platform](kernel, *jax.tree.leaves(operands))
 

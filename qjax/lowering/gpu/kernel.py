@@ -21,6 +21,7 @@ from qjax.lowering.compiler.machine import Machine
 from qjax.lowering.compiler.rules import evaluate
 from qjax.lowering.gpu.targets import Card
 from qjax.pallas.matmul import THREAD_AXES
+from qjax.pallas.problem import Config, given
 
 _MOST_THREADS = 2**32 - 1  # In one launch.
 
@@ -44,7 +45,8 @@ def _place(b: Builder, call: str, sizes: Sequence[int]) -> tuple[indices.Index, 
     return number, indices.unravel(b, number, sizes)
 
 
-def _emit(label: str, call: PallasCall, card: Card, subgroup_size: int) -> Kernel:
+def _emit(label: str, call: PallasCall, card: Card, config: Config) -> Kernel:
+    subgroup_size = given(config)["subgroup_size"]
     vendor, module = card.vendor, Module(card.target)
     programs, threads = call.grid[:-THREAD_AXES], call.grid[-THREAD_AXES:]
     if math.prod(call.grid) > _MOST_THREADS:
@@ -72,9 +74,10 @@ def _emit(label: str, call: PallasCall, card: Card, subgroup_size: int) -> Kerne
     evaluate(c, call.body, blocks)
 
     # Whoever caches kernels by their names must not take one for another.
-    digest = hashlib.sha256(f"{card} {subgroup_size} {call.grid} {module} {b}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{card} {config} {call.grid} {module} {b}".encode()).hexdigest()
     name = f"{re.sub(r'[^0-9a-z]', '_', label)}_{digest[:16]}"
-    attributes = vendor.attributes.format(threads=math.prod(threads))
+    attributes = f"{vendor.attributes} {vendor.early_loads if (config.num_stages or 1) > 1 else ''}"
+    attributes = attributes.format(threads=math.prod(threads))
     b.finish(f"define {vendor.convention} void @{name}({', '.join(parameters)}) {attributes}")
     (output,) = call.outputs
     ir, machine = f"{module}\n{vendor.preamble}\n", card.machine(subgroup_size)
@@ -85,7 +88,7 @@ def _emit(label: str, call: PallasCall, card: Card, subgroup_size: int) -> Kerne
 def _kernel(
     label: str,
     card: Card,
-    subgroup_size: int,
+    config: Config,
     function: Callable[..., jax.Array],
     static: tuple[Any, ...],
     structure: Any,
@@ -97,13 +100,13 @@ def _kernel(
         )
     (equation,) = traced.eqns
     assert equation.invars == traced.jaxpr.invars
-    return _emit(label, _jax_private.read_pallas_call(equation), card, subgroup_size)
+    return _emit(label, _jax_private.read_pallas_call(equation), card, config)
 
 
 def kernel_of(
     label: str,
     card: Card,
-    subgroup_size: int,
+    config: Config,
     function: Callable[..., jax.Array],
     static: tuple[Any, ...],
     operands: tuple[Any, ...],
@@ -111,4 +114,4 @@ def kernel_of(
     """The kernel of `function(*static, launch, *operands)`, which launches one on their leaves."""
     leaves, structure = jax.tree.flatten(operands)
     types = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    return _kernel(label, card, subgroup_size, function, static, structure, types)
+    return _kernel(label, card, config, function, static, structure, types)

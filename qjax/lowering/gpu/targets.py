@@ -16,6 +16,7 @@ class Vendor(NamedTuple):
     Attributes:
       convention: a kernel's calling convention.
       attributes: a kernel's, for programs of `{threads}` threads.
+      early_loads: more of them, which let it spend registers on starting its loads early.
       program_id, thread_id: calls that give a thread its place.
       preamble: what each module must say.
       suffix: of a file of assembly.
@@ -24,6 +25,7 @@ class Vendor(NamedTuple):
     triple: str
     convention: str
     attributes: str
+    early_loads: str
     program_id: str
     thread_id: str
     preamble: str
@@ -33,8 +35,8 @@ class Vendor(NamedTuple):
 NVIDIA = Vendor(
     triple="nvptx64-nvidia-cuda",
     convention="ptx_kernel",
-    # Told that one program to a core will do, ptxas spends registers on starting loads early.
-    attributes='"nvvm.maxntid"="{threads}" "nvvm.minctasm"="1"',
+    attributes="",  # Given a bound on the threads, ptxas spills to fit one more program on a core.
+    early_loads='"nvvm.maxntid"="{threads}" "nvvm.minctasm"="1"',
     program_id="i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()",
     thread_id="i32 @llvm.nvvm.read.ptx.sreg.tid.x()",
     preamble="",
@@ -44,9 +46,11 @@ NVIDIA = Vendor(
 AMD = Vendor(
     triple="amdgcn-amd-amdhsa",
     convention="amdgpu_kernel",
-    # Without the second, a kernel asks HIP for hidden parameters, some of which a card may lack.
+    # It asks for no hidden parameters, which not every system can supply, and keeps the matrix
+    # unit's sums in ordinary registers.
     attributes='"amdgpu-flat-work-group-size"="{threads},{threads}" "amdgpu-no-implicitarg-ptr" '
     '"amdgpu-agpr-alloc"="0"',
+    early_loads='"amdgpu-waves-per-eu"="1,4"',
     program_id="i32 @llvm.amdgcn.workgroup.id.x()",
     thread_id="i32 @llvm.amdgcn.workitem.id.x()",
     # The version of code objects that even an old ld.lld links.
@@ -112,6 +116,7 @@ CDNA2 = dataclasses.replace(
         x_rows=4,
         w_rows=1,
         spacing=16,
+        takes_vectors=True,
     ),
 )
 

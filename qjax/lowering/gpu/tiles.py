@@ -19,6 +19,7 @@ from qjax.pallas.steps import ByteStep, Step, step_for
 
 MOST_ROWS = 32  # Of x, in a tile that a team shares.
 _FEW_ROWS = 4  # The most in a tile that one thread has to itself.
+_EARLY_ROWS = 2  # The most that leave registers for all of a trip's loads to start at once.
 _LANES = (1, 2, 4)  # Adjacent rows of w that a thread may take. Four words are the widest load.
 _THREADS, _MOST_THREADS = 128, 256  # In a program. With more, each would have too few registers.
 _THREADS_PER_CORE = 512  # Enough to hide the latency of memory.
@@ -106,7 +107,7 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
         subgroup_size=subgroup_size,
         split_k=max(1, min(wanted, most)),
         num_warps=warps,
-        num_stages=1,
+        num_stages=2 if min(problem.m, tile.rows) <= _EARLY_ROWS else 1,
     )
     return dataclasses.replace(
         config, block_n=warps * teams * lanes, subgroup_size=subgroup_size, num_warps=warps
@@ -124,7 +125,7 @@ def tiling_for(problem: Problem, tile: Tile, config: Config) -> Tiling:
     subgroups = sizes["num_warps"] * sizes["subgroup_size"] // tile.threads.sharers
     lanes, splits = sizes["block_n"] // subgroups, _splits(problem.blocks, sizes["split_k"])
     depth = min(
-        sizes["block_k"] * sizes["num_stages"] // problem.format.block_size,
+        sizes["block_k"] // problem.format.block_size,
         _LONGEST_TRIP // (lanes * _work(problem, tile)),
         pl.cdiv(problem.blocks, splits),
     )
@@ -144,6 +145,7 @@ def candidates(problem: Problem, card: Card, cores: int) -> Iterator[Config]:
         {"block_n": sizes["block_n"] * 2, "num_warps": sizes["num_warps"]},
         {"block_k": sizes["block_k"] * 2},
         {"block_k": sizes["block_k"] // 2},
+        {"num_stages": 1 if sizes["num_stages"] > 1 or problem.m > MOST_ROWS // 2 else 2},
         {"block_m": pl.cdiv(min(problem.m, sizes["block_m"]), 2)},
         {"num_warps": sizes["num_warps"] * 2},
         {"num_warps": sizes["num_warps"] // 2},
@@ -154,6 +156,7 @@ def candidates(problem: Problem, card: Card, cores: int) -> Iterator[Config]:
     for change in changes:
         config = configure(problem, card, cores, Config(**change))
         tile = tile_for(problem, card, given(config)["block_m"])
-        if (kernel := (tiling_for(problem, tile, config), config.subgroup_size)) not in seen:
+        kernel = tiling_for(problem, tile, config), config.subgroup_size, config.num_stages
+        if kernel not in seen:
             seen.add(kernel)
             yield config
