@@ -16,7 +16,7 @@ from qjax._jax_private import without_varying_checks
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
 from qjax.lowering import select
-from qjax.lowering.backend import Device
+from qjax.lowering.backend import Device, Withdrawn
 from qjax.pallas.problem import Config, Problem
 
 _ASSUMED_ROWS = 256  # Of x, in choosing a config for an export that leaves their number open.
@@ -174,6 +174,19 @@ def _fold_batch(axes: Sequence[int | None], request: Request, *operands: jax.Arr
     return y.reshape(*x.shape[:3], y.shape[-1])
 
 
+def _run(request: Request, problem: Problem, device: Device, *operands: Any) -> jax.Array:
+    choice = choice_for(request, problem, device)
+    try:
+        return select.load(choice.backend).run(problem, device, choice.config, *operands)
+    except (ValueError, NotImplementedError) as error:
+        error.add_note(
+            f"The {choice.backend} backend was compiling {problem.format.name}'s decode. In a "
+            "format of your own, declare tables, and 8-bit floats, as `codebook` or `levels`. "
+            "qmatmul(..., backend='xla') runs any decode."
+        )
+        raise
+
+
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> Any:
     module = ctx.module_context
     platforms = ctx.platforms or module.platforms
@@ -183,22 +196,14 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
         if is_empty(problem):
             return jnp.zeros(ctx.avals_out[0].shape, jnp.float32)
         device = device_for(platform, exporting=module.lowering_parameters.for_export)
-        choice = choice_for(request, problem, device)
-        if choice.backend == "gpu" and not select.passes_first_use(problem, device, choice):
-            choice = choice_for(dataclasses.replace(request, tuning=False), problem, device)
         named = {
             field.name: a.reshape(problem.matrices, *a.shape[-3:])
             for field, a in zip(problem.format.fields, words, strict=True)
         }
         try:
-            return select.load(choice.backend).run(problem, device, choice.config, x, ids, named)
-        except (ValueError, NotImplementedError) as error:
-            error.add_note(
-                f"The {choice.backend} backend was compiling {problem.format.name}'s decode. In a "
-                "format of your own, declare tables, and 8-bit floats, as `codebook` or `levels`. "
-                "qmatmul(..., backend='xla') runs any decode."
-            )
-            raise
+            return _run(request, problem, device, x, ids, named)
+        except Withdrawn:
+            return _run(dataclasses.replace(request, tuning=False), problem, device, x, ids, named)
 
     def run(*operands: jax.Array) -> jax.Array:
         branches = {platform: functools.partial(run_on, platform) for platform in platforms}

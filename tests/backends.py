@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,7 @@ needs_triton = pytest.mark.skipif(
     importlib.util.find_spec("jax.experimental.pallas.triton") is None,
     reason=f"jax {jax.__version__} has no Triton backend",
 )
+needs_linker = pytest.mark.skipif(not shutil.which("ld.lld"), reason="needs LLVM's ld.lld on PATH")
 needs_mosaic = pytest.mark.skipif(
     jax.__version_info__ < (0, 12, 1),
     reason="Mosaic's interpreter takes an operand from registers only since jax 0.12.1",

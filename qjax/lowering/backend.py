@@ -29,6 +29,10 @@ class Device:
     local: Any = dataclasses.field(default=None, compare=False)
 
 
+class Withdrawn(Exception):
+    """Raised by a backend's `run` if it finds that the device fails it. It refuses from then on."""
+
+
 class Backend(Protocol):
     """A module that runs a `Problem`."""
 

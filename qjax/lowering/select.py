@@ -62,14 +62,6 @@ def choose(
     return Choice(backend, load(backend).configure(problem, device, config or Config()))
 
 
-def passes_first_use(problem: Problem, device: Device, choice: Choice) -> bool:
-    """Whether the `gpu` backend's step is right on the device. If not, it refuses from then on."""
-    from qjax.lowering import gpu  # Slow to import.
-
-    gpu.try_out(problem, device, choice.config)
-    return not gpu.refusal(problem, device)
-
-
 def reasons_against(problem: Problem, device: Device, chosen: str) -> Mapping[str, str]:
     """Why each other backend does not run."""
     return {

@@ -15,7 +15,7 @@ import numpy as np
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
 from qjax.lowering import hardware
-from qjax.lowering.backend import Device
+from qjax.lowering.backend import Device, Withdrawn
 from qjax.lowering.compiler.rules import Unsupported
 from qjax.lowering.gpu import cuda, first_use, product, rocm, targets
 from qjax.lowering.gpu.kernel import kernel_of
@@ -84,18 +84,7 @@ def candidates(problem: Problem, device: Device) -> Iterable[Config]:
     return product.candidates(problem, _served(device), hardware.identify(device).cores)
 
 
-def try_out(problem: Problem, device: Device, config: Config) -> None:
-    """Checks the step of this product on the device, if it is here. On a fault, `refusal` tells."""
-    if device.local is None:
-        return
-    way, rows = product.way_of(problem, _served(device), config)
-    small = dataclasses.replace(problem, matrices=2, groups=1, m=rows, n=first_use.N, k=first_use.K)
-    config = Config(block_m=config.block_m, subgroup_size=config.subgroup_size, split_k=2)
-    small_product = functools.partial(run, small, device, configure(small, device, config))
-    first_use.check(way, small, device, small_product)
-
-
-def run(
+def _launched(
     problem: Problem,
     device: Device,
     config: Config,
@@ -112,3 +101,26 @@ def run(
 
     with jax.enable_x64(False):
         return product.run(problem, card, config, call, x, ids, words)
+
+
+def run(
+    problem: Problem,
+    device: Device,
+    config: Config,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    if device.local is None:
+        return _launched(problem, device, config, x, ids, words)
+    way, rows = product.way_of(problem, _served(device), config)
+    small = dataclasses.replace(problem, matrices=2, groups=1, m=rows, n=first_use.N, k=first_use.K)
+    sizes = Config(
+        block_m=config.block_m, block_k=64, subgroup_size=config.subgroup_size, split_k=2
+    )
+    trial = functools.partial(_launched, small, device, configure(small, device, sizes))
+    with first_use.checking(way, small, device, trial):
+        y = _launched(problem, device, config, x, ids, words)
+    if first_use.failure(device):
+        raise Withdrawn
+    return y

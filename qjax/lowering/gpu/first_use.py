@@ -3,11 +3,14 @@
 The kernels have been checked in an emulator, and by no vendor's hardware.
 """
 
-import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 import llvmlite
@@ -51,54 +54,67 @@ def _operands(problem: Problem) -> tuple[np.ndarray, np.ndarray, dict[str, np.nd
     return x.astype(problem.dtype), np.full(1, problem.matrices - 1, np.int32), words
 
 
-def _compare(problem: Problem, device: Device, product: Product) -> str | None:
-    """What is wrong with `product`, if anything."""
-    plain = dataclasses.replace(problem, m=ROWS, int8=False, precise=True)
-    # One elementwise reduction, which compiles faster than a dot is tuned.
-    config = Config(block_n=problem.n, block_k=problem.k, subgroup_size=1)
+def _result_of(product: Product, operands: Any, device: Device) -> np.ndarray:
+    operands = jax.device_put(operands, device.local)
+    y = jax.jit(product).lower(*operands).compile()(*operands)
+    return jax.device_get(y)[0].astype(np.float64)
 
-    def both(x: jax.Array, *weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return product(x[:, : problem.m], *weights), xla.run(plain, device, config, x, *weights)  # type: ignore[arg-type]
 
-    operands = jax.device_put(_operands(problem), device.local)
-    lowered = jax.jit(both).lower(*operands)
+def _fault(actual: Future[np.ndarray], expected: Future[np.ndarray]) -> str | None:
     try:
-        results = jax.device_get(lowered.compile()(*operands))
+        y = actual.result()
     except jax.errors.JaxRuntimeError as error:
         return f"failed to run ({str(error).splitlines()[0]})"
-    actual, expected = (y[0].astype(np.float64) for y in results)
     with np.errstate(invalid="ignore"):
-        typical = np.sqrt(np.mean(expected**2, axis=0))
-        close = np.abs(actual - expected[: problem.m]) <= _TOLERANCE * typical + _TINY
+        typical = np.sqrt(np.mean(expected.result() ** 2, axis=0))
+        close = np.abs(y - expected.result()[: len(y)]) <= _TOLERANCE * typical + _TINY
     if wrong := np.count_nonzero(~close & (typical < _HUGE)):
         return f"got {wrong} of {close.size} values wrong"
     return None
 
 
-def check(way: str, problem: Problem, device: Device, product: Product) -> None:
-    """Compares `product` with `xla`, once for each `way`. `failure` then tells of a mismatch.
+def _give_up(device: Device, reason: str) -> None:
+    _failures[device.platform, device.kind] = reason
+    versions = (
+        f"{device.kind}, {hardware.architecture(device)}, "
+        f"{' '.join(device.local.client.platform_version.split())}, "
+        f"jax {jax.__version__}, llvmlite {llvmlite.__version__}"
+    )
+    warnings.warn(
+        "QJAX'S GPU KERNEL DOES NOT WORK ON THIS DEVICE, so the slower xla backend runs from now "
+        f"on: {reason}. None of your results came from that kernel. Please report this warning, "
+        f"with the files that a run with QJAX_DUMP_DIR=folder writes. ({versions})",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
-    `problem` has one group, at most `ROWS` rows of x, and `N` x `K` weights.
+
+@contextlib.contextmanager
+def checking(way: str, problem: Problem, device: Device, product: Product) -> Iterator[None]:
+    """Compares `product` with `xla` while the body runs, unless this `way` has passed before.
+
+    Afterwards, `failure` tells of a mismatch. `problem` has one group, at most `ROWS` rows of x,
+    and `N` x `K` weights.
     """
     key = device.platform, device.kind, problem.format, way
     with _lock:
         if key in _passed or failure(device):
+            yield
             return
-        # A thread of its own is outside the caller's trace, mesh and options.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            fault = pool.submit(_compare, problem, device, product).result()
-        if fault is None:
+        x, *weights = _operands(problem)
+        # One elementwise reduction, which compiles faster than a dot is tuned.
+        reference = functools.partial(
+            xla.run,
+            dataclasses.replace(problem, m=ROWS, int8=False, precise=True),
+            device,
+            Config(block_n=problem.n, block_k=problem.k, subgroup_size=1),
+        )
+        # Other threads are also outside the caller's trace, mesh and options.
+        with ThreadPoolExecutor(2) as pool:
+            expected = pool.submit(_result_of, reference, (x, *weights), device)
+            actual = pool.submit(_result_of, product, (x[:, : problem.m], *weights), device)
+            yield
+        if fault := _fault(actual, expected):
+            _give_up(device, f"on its first use, {problem.format.name} by {way} {fault}")
+        else:
             _passed.add(key)
-            return
-        fault = f"its first use, {problem.format.name} by {way}, {fault}"
-        _failures[device.platform, device.kind] = fault
-    warnings.warn(
-        f"qjax's GPU KERNEL IS BROKEN ON THIS DEVICE, and the slower xla backend runs from now on: "
-        f"{fault}. No result came from that kernel. Please report this warning, the output of "
-        "`qjax check`, and the files that QJAX_DUMP_DIR=folder gives. "
-        f"({device.kind}, {hardware.architecture(device)}, "
-        f"{' '.join(device.local.client.platform_version.split())}, jax {jax.__version__}, "
-        f"llvmlite {llvmlite.__version__})",
-        RuntimeWarning,
-        stacklevel=2,
-    )

@@ -59,7 +59,7 @@ def way_of(problem: Problem, card: Card, config: Config) -> tuple[str, int]:
         return f"{way} in subgroups of {config.subgroup_size}", tiles.MOST_ROWS + 1
     tile = tiles.tile_for(problem, card, given(config)["block_m"])
     way = type(tile.step).__name__ + " with teams" * (tile.threads.sharers > 1)
-    return f"{way} in subgroups of {config.subgroup_size}", min(problem.m, tile.rows)
+    return f"{way} in subgroups of {config.subgroup_size}", min(problem.m, tile.rows, 8)
 
 
 def run(
