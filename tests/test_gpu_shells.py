@@ -233,8 +233,10 @@ def test_sizes_that_cannot_compile_are_refused(backend, config):
         (Device("oneapi"), "xla", 16),
     ],
 )
-def test_default_for_a_device(device, backend, subgroup_size):
-    choice = select.choose(problem_for("q4_k", 1, 4096, 4096), device, None, None)
+def test_where_triton_runs_and_where_only_xla_does(device, backend, subgroup_size):
+    problem = problem_for("q4_k", 1, 4096, 4096)
+    choice = select.choose(problem, device, "triton" if backend == "triton" else None, None)
+    assert bool(select.load("triton").refusal(problem, device)) == (backend == "xla")
     assert (choice.backend, choice.config.subgroup_size) == (backend, subgroup_size)
 
 
@@ -242,7 +244,7 @@ def test_default_for_a_device(device, backend, subgroup_size):
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
 def test_a_product_and_its_gradient_lower_to_triton():
     def gradient(x, w):
-        return jax.grad(lambda x: jnp.sum(qjax.qmatmul(x, w) ** 2))(x)
+        return jax.grad(lambda x: jnp.sum(qjax.qmatmul(x, w, backend="triton") ** 2))(x)
 
     operands = jax.ShapeDtypeStruct((70, 768), jnp.bfloat16), weights_like("iq2_xs", 100, 768)
     with described(H100):
@@ -250,11 +252,10 @@ def test_a_product_and_its_gradient_lower_to_triton():
     assert text.count("custom_call @__gpu$xla.gpu.triton") == 2
 
 
-def test_without_triton_xla_runs_and_the_reason_is_given(monkeypatch):
+def test_without_triton_the_reason_is_given(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     problem = problem_for("q4_k", 1, 4096, 4096)
-    assert select.choose(problem, H100, None, None).backend == "xla"
-    assert "has no Triton backend" in select.reasons_against(problem, H100, "xla")["triton"]
+    assert "has no Triton backend" in select.reasons_against(problem, H100, "gpu")["triton"]
 
 
 @needs_mosaic

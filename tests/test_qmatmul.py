@@ -163,7 +163,7 @@ def test_explain():
     config = qjax.Config(block_n=16)
     explanation = qjax.explain(X, w, backend="xla", config=config, bias=normal(N))
     assert (explanation.backend, explanation.config.block_n) == ("xla", 16)
-    assert set(explanation.others) == {"cpu", "triton", "mosaic", "interpret"}
+    assert set(explanation.others) == {"cpu", "gpu", "triton", "mosaic", "interpret"}
     assert re.search(r"(?s)q4_0\[33, 64\].*block_n=16.*not triton: .*GPU", str(explanation))
     assert qjax.explain(X, dense).backend == qjax.explain(X[:0], w).backend == "xla"
     shapes = jax.ShapeDtypeStruct((1, K), np.float32), abstract("q4_0", (N, K))
@@ -217,7 +217,7 @@ def _cut(w):
         (lambda w: qjax.qmatmul(X, w, backend="triton"), ValueError, "cannot run here"),
         (lambda w: qjax.qmatmul(X, X, backend="cpu"), ValueError, "plain array"),
         (lambda w: qjax.qmatmul(X, w, config={"block_n": 16}), TypeError, "qjax.Config"),
-        (lambda w: qjax.options(backend="gpu").__enter__(), ValueError, "Unknown backend"),
+        (lambda w: qjax.options(backend="cuda").__enter__(), ValueError, "Unknown backend"),
         (lambda w: qjax.options(tuning="no").__enter__(), TypeError, "True or False"),
         (lambda w: jnp.ones((2, N)) @ w, TypeError, "x @ w.T"),
         (lambda w: w.T @ normal(N), TypeError, "x @ w.T"),
