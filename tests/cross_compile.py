@@ -60,24 +60,24 @@ def _mesh(kind):
     return jax.sharding.Mesh(topology.devices, ("devices",))
 
 
-def for_nvidia(device, function, *arguments):
-    """The PTX of all kernels, the bytes that ptxas spills, and the bytes of temporaries."""
+def compile_for(device, function, *arguments, **options):
+    """The executable for an NVIDIA card. `options` are XLA's."""
     mesh = _mesh(device.kind)
     sharding = jax.NamedSharding(mesh, jax.P())
     arguments = jax.tree.map(
         lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments
     )
+    options["xla_gpu_cuda_data_dir"] = str(_PTXAS.parents[1])
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(function).lower(*arguments).compile(compiler_options=options)
+
+
+def for_nvidia(device, function, *arguments):
+    """The PTX of XLA's kernels, the bytes that ptxas spills, and the bytes of temporaries."""
     with tempfile.TemporaryDirectory() as folder:
-        options = {
-            "xla_gpu_cuda_data_dir": str(_PTXAS.parents[1]),
-            "xla_dump_to": folder,
-            "xla_dump_emitter_re": "^ptx$",
-        }
-        with (
-            mock.patch.dict("os.environ", MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder),
-            jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        ):
-            compiled = jax.jit(function).lower(*arguments).compile(compiler_options=options)
+        with mock.patch.dict("os.environ", MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder):
+            dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "^ptx$"}
+            compiled = compile_for(device, function, *arguments, **dump)
         files = sorted(Path(folder).glob("*.ptx"))
         return Code(
             assembly="".join(file.read_text() for file in files),

@@ -1,4 +1,4 @@
-"""qmatmul with its default configs, compiled to machine code for GPUs that are not there."""
+"""The triton, mosaic and xla backends, compiled to machine code for GPUs that are not there."""
 
 import functools
 
@@ -32,6 +32,12 @@ TARGETS = {
 }
 
 
+@pytest.fixture
+def _triton():
+    with qjax.options(backend="triton"):
+        yield
+
+
 def operands(format, m):
     return jax.ShapeDtypeStruct((m, K), jnp.bfloat16), weights_like(format, N, K)
 
@@ -48,6 +54,7 @@ def check_nvidia(device, format, m, **options):
 
 @needs_cuda_plugin
 @needs_triton
+@pytest.mark.usefixtures("_triton")
 class TestTritonOnNvidia:
     @pytest.mark.parametrize("m", [1, 2048])
     @pytest.mark.parametrize("format", FORMATS)
@@ -106,6 +113,7 @@ def test_xla_stores_nothing_but_its_partial_sums(format):
 
 
 @needs_triton_wheel
+@pytest.mark.usefixtures("_triton")
 @needs_triton
 @pytest.mark.parametrize(
     ("device", "wave_size", "instruction"),

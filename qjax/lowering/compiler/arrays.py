@@ -210,9 +210,8 @@ class Buffer:
         if piece < 4 or fixed % 4 + size > 4:
             return None
         start = self._address(varying + (fixed - fixed % piece))
-        words = Vector(
-            b.pure(f"load <{piece // 4} x i32>, ptr {start}, align {piece}"), "i32", piece // 4
-        )
+        name = b.pure(f"load <{piece // 4} x i32>, {b.typed(start)}, align {piece}")
+        words = Vector(name, "i32", piece // 4)
         word = b.binary("lshr", b.shuffle(words, [fixed % piece // 4]), 8 * (fixed % 4))
         return numbers.resize_integer(b, word, f"i{8 * size}", signed=False)
 

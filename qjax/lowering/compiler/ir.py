@@ -51,10 +51,6 @@ def constant(values: Sequence[float], element: str) -> Vector:
     return Vector(f"<{items}>", element, len(values))
 
 
-def _to_plain(pointer: str, space: int) -> str:
-    return f"ptr addrspace({space}) {pointer} to ptr"
-
-
 class Module:
     """Functions, and the tables and declarations that they share."""
 
@@ -74,7 +70,7 @@ class Module:
             text = "".join(f"\\{byte:02x}" for byte in data)
             contents = f'[{len(data)} x i8] c"{text}", align {CACHE_LINE}'
             self.add(f"{name} = private addrspace({space}) constant {contents}")
-            self._tables[data] = f"addrspacecast ({_to_plain(name, space)})" if space else name
+            self._tables[data] = name
         return self._tables[data]
 
     def __str__(self) -> str:
@@ -92,6 +88,7 @@ class Builder:
         self.arena_bytes = 0
         # What has been computed already, in the scopes that dominate the present one.
         self.known: collections.ChainMap[Hashable, Any] = collections.ChainMap()
+        self._spaces: dict[str, int] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
         self._numbers = itertools.count()
@@ -188,22 +185,29 @@ class Builder:
         ]
         return self.assemble([self.instruction(call, **scalars) for scalars in lanes], "i32")
 
-    def plain_pointer(self, pointer: str, space: int) -> str:
-        """A pointer into an address space, for use anywhere in the function."""
-        if not space:
-            return pointer
-        self._entry.append(f"{pointer}.plain = addrspacecast {_to_plain(pointer, space)}")
-        return f"{pointer}.plain"
+    def placed(self, pointer: str, space: int) -> str:
+        """Notes the address space that `pointer` points into."""
+        self._spaces[pointer] = space
+        return pointer
 
-    def offset(self, pointer: str, size: int | str) -> str:
-        return self.pure(f"getelementptr i8, ptr {pointer}, i64 {size}") if size else pointer
+    def typed(self, pointer: str) -> str:
+        return f"ptr addrspace({self._spaces.get(pointer, 0)}) {pointer}"
+
+    def table(self, values: np.ndarray) -> str:
+        return self.placed(self.module.table(values), self.target.spaces.tables)
+
+    def offset(self, pointer: str, size: int | str, element: str = "i8") -> str:
+        if not size:
+            return pointer
+        moved = self.pure(f"getelementptr {element}, {self.typed(pointer)}, i64 {size}")
+        return self.placed(moved, self._spaces.get(pointer, 0))
 
     def load(self, pointer: str, element: str, width: int, alignment: int) -> Vector:
-        name = self.ordered(f"load <{width} x {element}>, ptr {pointer}, align {alignment}")
+        name = self.ordered(f"load <{width} x {element}>, {self.typed(pointer)}, align {alignment}")
         return Vector(name, element, width)
 
     def store(self, pointer: str, value: Vector, alignment: int) -> None:
-        self.statement(f"store {value}, ptr {pointer}, align {alignment}")
+        self.statement(f"store {value}, {self.typed(pointer)}, align {alignment}")
 
     def allocate(self, size: int) -> str:
         """Temporary memory. LLVM keeps a small piece in registers if its indices are constant."""
@@ -211,7 +215,7 @@ class Builder:
         if size <= _STACK_LIMIT or not self.target.has_stack:
             space = self.target.spaces.stack
             self._entry.append(f"{name} = alloca [{size} x i8], align 32, addrspace({space})")
-            return self.plain_pointer(name, space)
+            return self.placed(name, space)
         self._entry.append(f"{name} = getelementptr i8, ptr %arena, i64 {self.arena_bytes}")
         self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
         return name

@@ -17,7 +17,7 @@ from qjax.pallas import primitives
 def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     """A load for each lane, which beats the gather instructions of many processors."""
     c, b, values = site.c, site.c.b, table.values
-    pointer, element = b.module.table(values), "float" if values.dtype.kind == "f" else "i32"
+    pointer, element = b.table(values), "float" if values.dtype.kind == "f" else "i32"
 
     def clamped(places: Vector) -> Vector:
         return b.intrinsic("umin", places, like(places, len(values) - 1))
@@ -37,8 +37,7 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
         else:
             place = b.pure(f"extractelement {clamped(places)}, i32 {lane}")
         wide = b.pure(f"zext i32 {place} to i64")
-        address = b.pure(f"getelementptr {element}, ptr {pointer}, i64 {wide}")
-        return b.pure(f"load {element}, ptr {address}")
+        return b.pure(f"load {element}, {b.typed(b.offset(pointer, wide, element))}")
 
     def gather(places: Vector) -> Vector:
         return b.assemble([entry(places, lane) for lane in range(places.width)], element)

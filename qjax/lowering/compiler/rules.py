@@ -72,7 +72,7 @@ def constant(c: Context, value: Any, aval: Any) -> Array:
     array = np.asarray(value, aval.dtype)
     if not array.shape:
         return full(c, (), array.dtype, array)
-    pointer = c.b.module.table(array)
+    pointer = c.b.table(array)
     return Buffer(c, pointer, array.shape, array.dtype, row_major_strides(array.shape)).read()
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class AddressSpaces(NamedTuple):
-    """LLVM's numbers for the kinds of memory. Instructions see all through plain pointers."""
+    """LLVM's numbers for the kinds of memory."""
 
     operands: int = 0
     tables: int = 0

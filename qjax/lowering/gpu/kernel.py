@@ -66,7 +66,7 @@ def _emit(label: str, call: PallasCall, card: Card, config: Config) -> Kernel:
         access = "readonly" if place < len(call.inputs) else "writeonly"
         alignment = card.target.alignment
         parameters.append(f"ptr addrspace({space}) noalias {access} align {alignment} %p{place}")
-        block = block_of(c, operand, b.plain_pointer(f"%p{place}", space))
+        block = block_of(c, operand, b.placed(f"%p{place}", space))
         if access == "readonly":
             size = operand.type.size * operand.type.dtype.itemsize
             block = dataclasses.replace(block, piece=math.gcd(alignment, size))

@@ -19,7 +19,8 @@ from qjax.pallas.steps import ByteStep, Step, step_for
 
 MOST_ROWS = 32  # Of x, in a tile that a team shares.
 _FEW_ROWS = 4  # The most in a tile that one thread has to itself.
-_EARLY_ROWS = 2  # The most that leave registers for all of a trip's loads to start at once.
+# The most that leave registers for a trip's loads to start at once, on a card with a matrix unit.
+_EARLY_ROWS = 2
 _LANES = (1, 2, 4)  # Adjacent rows of w that a thread may take. Four words are the widest load.
 _THREADS, _MOST_THREADS = 128, 256  # In a program. With more, each would have too few registers.
 _THREADS_PER_CORE = 512  # Enough to hide the latency of memory.
@@ -61,7 +62,11 @@ def tile_for(problem: Problem, card: Card, block_m: int) -> Tile:
     step = step_for(format, int8=problem.int8, single_tile=True)
     if isinstance(step, ByteStep) and rows <= _FEW_ROWS:
         by_nibbles = by_nibbles and bool(step.levels.table) and format.group_size > QUAD
-        return Tile(dataclasses.replace(step, by_nibbles=by_nibbles, in_words=True), rows)
+        return Tile(
+            dataclasses.replace(step, by_nibbles=by_nibbles, in_words=True),
+            rows,
+            cost=pl.cdiv(rows, 2),
+        )
     if not unit:
         return Tile(step, rows, cost=4)
     # With few rows the matrix unit has room to spare, which saves a team from repeating its scales.
@@ -98,6 +103,7 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
     tiles = problem.groups * pl.cdiv(problem.m, tile.rows) * problem.n // lanes
     wanted = cores * _THREADS_PER_CORE // (tiles * tile.threads.sharers)
     most = problem.k // max(_FEWEST_TERMS, _TERMS_PER_ROW * min(problem.m, tile.rows))
+    early = min(problem.m, tile.rows) <= _EARLY_ROWS and matrix_unit(problem, card)
     config = with_defaults(
         "gpu",
         config,
@@ -107,7 +113,7 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
         subgroup_size=subgroup_size,
         split_k=max(1, min(wanted, most)),
         num_warps=warps,
-        num_stages=2 if min(problem.m, tile.rows) <= _EARLY_ROWS else 1,
+        num_stages=2 if early else 1,
     )
     return dataclasses.replace(
         config, block_n=warps * teams * lanes, subgroup_size=subgroup_size, num_warps=warps

@@ -1,0 +1,147 @@
+"""The `gpu` backend's default kernels, as the vendors' own tools see them."""
+
+import functools
+import os
+import re
+import struct
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import qjax
+from benchmarks import sass
+from qjax.formats import registry
+from qjax.lowering.backend import Device
+from qjax.lowering.gpu import rocm, targets
+from tests.backends import (
+    A100,
+    FORMATS,
+    H100,
+    MI300,
+    RADEON,
+    RTX,
+    described,
+    needs_linker,
+    weights_like,
+)
+from tests.cross_compile import compile_for, needs_cuda_plugin
+
+pytestmark = pytest.mark.slow
+
+N, K = 14336, 4096
+ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+# Rows of x and options, for each kind of kernel at the least and the most that it takes.
+CALLS = [
+    *((m, {}) for m in (1, 2, 4, 16, 32, 512)),
+    *((m, {"activations": "int8"}) for m in (1, 4)),
+    *((m, {"precision": "highest"}) for m in (2, 4, 512)),
+]
+
+needs_ptxas = pytest.mark.skipif(
+    not (sass.tool("ptxas") and sass.tool("nvdisasm")),
+    reason="needs nvidia-cuda-nvcc and nvidia-cuda-nvdisasm",
+)
+
+
+def with_gradient(x, w):
+    y, pull_back = jax.vjp(lambda x: qjax.qmatmul(x, w), x)
+    return y, pull_back(y)
+
+
+def kernels(device, format, calls=CALLS):
+    """The file of assembly of each kernel that the calls get, and of the gradient's."""
+    products = [(m, functools.partial(qjax.qmatmul, **options)) for m, options in calls]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, QJAX_DUMP_DIR=folder),
+        described(device),
+    ):
+        for m, product in *products, (1, with_gradient):
+            operands = jax.ShapeDtypeStruct((m, K), jnp.bfloat16), weights_like(format, N, K)
+            jax.jit(product).trace(*operands).lower(lowering_platforms=(device.platform,))
+        files = [file for file in Path(folder).iterdir() if file.suffix != ".ll"]
+        assert len(files) > len(calls) // 2
+        yield from files
+
+
+def local_bytes(ptx, architecture):
+    """Of stack and spills together."""
+    report = sass.output_of("ptxas", "-v", "-arch", architecture, ptx, "-o", os.devnull)
+    (counts,) = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+    return sum(map(int, counts))
+
+
+@needs_ptxas
+@pytest.mark.parametrize("format", FORMATS)
+def test_ptxas_needs_no_local_memory(format):
+    for ptx in kernels(H100, format):
+        assert {name: local_bytes(ptx, name) for name in ARCHITECTURES} == dict.fromkeys(
+            ARCHITECTURES, 0
+        )
+
+
+@needs_ptxas
+def test_spills_are_seen():
+    for ptx in kernels(H100, "q4_k", [(32, {})]):
+        ptx.write_text(re.sub(r"\)\n(\.\w+ .*\n)*\{", ")\n.maxnreg 24\n{", ptx.read_text()))
+        assert local_bytes(ptx, "sm_90") or "unpack" in ptx.name
+
+
+# With int8 activations. Neither has integers to multiply at the usual cost: see performance.md.
+ABOVE_TWO = {"nvfp4": 2.1, "f16": 2.7}
+
+
+@needs_ptxas
+@pytest.mark.parametrize(
+    "name", [name for name in FORMATS if registry.get(name).row_bytes(K) >= K / 2]
+)
+def test_instructions_for_each_weight_of_four_bits_or_more(name):
+    through_a_table = isinstance(registry.get(name).levels, tuple)
+    assert 0.4 < sass.instructions_per_weight(name, None) <= (4 if through_a_table else 3)
+    assert 0.4 < sass.instructions_per_weight(name, "int8") <= ABOVE_TWO.get(name, 2)
+
+
+@needs_cuda_plugin
+@pytest.mark.parametrize("device", [A100, H100, RTX], ids=lambda device: device.kind)
+@pytest.mark.parametrize(("format", "m"), [("q4_0", 1), ("q4_k", 16), ("iq2_xs", 2048)])
+def test_xla_compiles_a_product_and_its_gradient_around_the_kernels(device, format, m):
+    operands = jax.ShapeDtypeStruct((m, K), jnp.bfloat16), weights_like(format, N, K)
+    compiled = compile_for(device, with_gradient, *operands)
+    assert compiled.as_text().count('custom_call_target="__gpu$xla.gpu.ptx"') == 2
+    if m < 2048:
+        forward = compile_for(device, qjax.qmatmul, *operands)
+        assert forward.memory_analysis().temp_size_in_bytes < 0.05 * 2 * N * K
+        assert compiled.memory_analysis().temp_size_in_bytes < 0.3 * 2 * N * K
+
+
+def check_amd(device, format, calls):
+    """Lowering has linked each kernel too, which is checked here as the launch gets it."""
+    linked = []
+    with mock.patch.object(
+        rocm, "code_object", lambda k, link=rocm.code_object: linked.append(link(k))
+    ):
+        for file in kernels(device, format, calls):
+            assembly = file.read_text()
+            assert f"amdgcn-amd-amdhsa--{device.kind}" in assembly
+            assert re.search(r"\.private_segment_fixed_size: +0\n", assembly)
+            assert not re.search(r"(scratch|flat)_(load|store)|hidden_", assembly)
+            assert any(f"{file.stem}.kd".encode() in code for code in linked)
+    shared_object_for_amd = (3, 224)
+    assert {struct.unpack_from("<HH", code, 16) for code in linked} == {shared_object_for_amd}
+
+
+@needs_linker
+@pytest.mark.parametrize("device", [MI300, RADEON], ids=lambda device: device.kind)
+@pytest.mark.parametrize("format", FORMATS)
+def test_amd_needs_no_scratch_memory(device, format):
+    check_amd(device, format, CALLS)
+
+
+@needs_linker
+@pytest.mark.parametrize("name", targets._AMD_CARDS)
+def test_every_amd_card_has_the_instructions_of_its_table(name):
+    check_amd(Device("rocm", name), "iq4_nl", [(1, {}), (1, {"activations": "int8"})])
