@@ -106,12 +106,16 @@ def device_for(platform: str, *, exporting: bool = False) -> Device:
     described = jax.sharding.get_abstract_mesh().abstract_device
     family = "gpu" if platform in ("cuda", "rocm") else platform
     if described is not None and described.platform in (platform, family):
+        # A mesh of real devices describes them too, but they themselves know more.
         kind = described.device_kind
+        present = [device for device in present if device.device_kind == kind]
     else:
         kind = present[0].device_kind if present else ""
-    # A mesh of real devices describes them too, but they themselves know more.
-    local = next((device for device in present if device.device_kind == kind), None)
-    return Device(platform, kind, exporting, getattr(local, "compute_capability", ""), local)
+    if not present:
+        return Device(platform, kind, exporting)
+    # A lowering is not told which of them it is for.
+    own, *others = (getattr(device, "compute_capability", "") for device in present)
+    return Device(platform, kind, exporting, own, frozenset(others) - {own}, present[0])
 
 
 @product_p.def_abstract_eval
@@ -203,7 +207,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
         try:
             return _run(request, problem, device, x, ids, named)
         except Withdrawn:
-            return _run(dataclasses.replace(request, tuning=False), problem, device, x, ids, named)
+            return _run(request, problem, device, x, ids, named)
 
     def run(*operands: jax.Array) -> jax.Array:
         branches = {platform: functools.partial(run_on, platform) for platform in platforms}

@@ -1,9 +1,11 @@
 """Which cards and formats get the `gpu` backend, its first use, its launch and its tuning."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 import types
 import warnings
 
@@ -14,8 +16,10 @@ import pytest
 
 import qjax
 from qjax import Config
+from qjax._primitive import device_for
+from qjax._tuning.search import Search, Trial
 from qjax.formats import Field, Format, Terms, float16, packed, registry
-from qjax.lowering import gpu, select
+from qjax.lowering import gpu, select, tuned
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import given
 from tests import emulator
@@ -75,11 +79,11 @@ def test_another_card_gets_xla_whatever_its_config_and_is_told_why(device, reaso
         assert_close(y, X @ DENSE.T, DEFAULT)
         with pytest.raises(ValueError, match=reason):
             qjax.qmatmul(X, W, backend="gpu")
+        with pytest.raises(ValueError, match="no use for tile_m"):
+            qjax.qmatmul(X, W, config=Config(tile_m=2))
 
 
 def test_a_card_that_is_here_is_known_by_its_capability_even_in_a_mesh(monkeypatch):
-    from qjax._primitive import device_for
-
     here = types.SimpleNamespace(device_kind="NVIDIA H100 Lookalike", compute_capability="7.5")
     monkeypatch.setattr(jax, "local_devices", lambda backend: [here])
     assert gpu.card_of(device_for("cuda")) is None
@@ -87,6 +91,22 @@ def test_a_card_that_is_here_is_known_by_its_capability_even_in_a_mesh(monkeypat
         assert device_for("cuda").local is here and gpu.card_of(device_for("cuda")) is None
     with described(H100):
         assert device_for("cuda").local is None and gpu.card_of(device_for("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("platform", "capabilities", "served"),
+    [("cuda", "8.0 9.0", True), ("cuda", "8.0 7.5", False), ("rocm", "gfx1100 gfx1036", False)],
+)
+def test_cards_of_two_kinds_must_take_the_same_code(platform, capabilities, served, monkeypatch):
+    cards = [
+        types.SimpleNamespace(device_kind=f"Card {name}", compute_capability=name)
+        for name in capabilities.split()
+    ]
+    monkeypatch.setattr(jax, "local_devices", lambda backend: cards)
+    refusal = gpu.refusal(problem_for("q4_0", 1, 64, 64), device_for(platform))
+    assert refusal is None if served else "only one kind visible" in refusal
+    with described(Device(platform, cards[0].device_kind)):
+        assert not device_for(platform).alternatives
 
 
 def test_an_export_holds_no_kernel():
@@ -127,6 +147,56 @@ def test_a_chunk_is_at_most_half_of_the_weight(shape, transposed):
     text = lower_for(H100, product, x, weights_like("q4_0", *shape)).as_text()
     (chunk,) = re.findall(r"unpack_q4_0.*-> tensor<(\S+)xbf16>", text)
     assert np.prod(list(map(int, chunk.split("x")))) <= np.prod(shape) // 2
+
+
+@pytest.mark.parametrize("block_n", [16, 64, 128])
+def test_a_tiles_size_does_not_become_a_chunks(block_n):
+    problem = problem_for("q4_0", 2048, 4096, 4096)
+    config = gpu.configure(problem, H100, Config(block_m=128, block_n=block_n, num_warps=4))
+    assert config.block_n == gpu.configure(problem, H100, Config()).block_n == 1024
+
+
+@pytest.fixture
+def apply_tuning(tmp_path, monkeypatch):
+    """Stores a result for `X @ W.T` on an H100: the trials' backends, of which the last has won."""
+
+    def apply(*backends):
+        key = tuned.key_of(problem_for("q4_0", 2, 48, 64, dtype=X.dtype), H100, None)
+        trials = tuple(Trial(tuned.Choice(name, Config()), 1e-5, 0.5) for name in backends)
+        qjax.TuningResult({key: Search(trials, len(trials) - 1)}).apply()
+
+    monkeypatch.setenv("QJAX_CACHE_DIR", str(tmp_path))
+    return apply
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tuning_result_that_never_met_this_backend_holds_but_says_so(apply_tuning, tmp_path):
+    with emulated(H100):
+        apply_tuning("gpu", "xla")
+        assert qjax.explain(X, W).backend == "xla"
+        (entry,) = tmp_path.rglob("*.json")
+        as_first_released = {k: v for k, v in json.loads(entry.read_text()).items() if k != "rival"}
+        for store in (
+            lambda: entry.write_text(json.dumps(as_first_released)),
+            lambda: apply_tuning("xla"),
+        ):
+            store()
+            with pytest.warns(UserWarning, match="without trying the gpu backend"):
+                assert qjax.explain(X, W).backend == "xla"
+
+
+_AFTER_MAIN = """
+import threading
+from tests.test_gpu_backend import *
+
+def serve():
+    threading.main_thread().join()
+    with emulated(H100, first_use_check=True):
+        assert_close(qjax.qmatmul(X, W), X @ DENSE.T, DEFAULT)
+        print(qjax.explain(X, W).backend)
+
+threading.Thread(target=serve).start()
+"""
 
 
 class TestFirstUse:
@@ -190,13 +260,15 @@ class TestFirstUse:
     @pytest.mark.parametrize(
         ("fault", "words"), [(_flip_a_sign, "values wrong"), (_fail, "too many resources")]
     )
-    def test_after_a_fault_comes_one_warning_and_xla(self, launches, fault, words):
+    def test_after_a_fault_comes_one_warning_and_xla(self, launches, fault, words, apply_tuning):
         launches.fault = fault
+        apply_tuning("gpu")
         other, other_dense = weights((40, 64), "q8_0")
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             y = jax.jit(jax.vmap(lambda x: qjax.qmatmul(x, W, config=Config(split_k=2))))(X)
             assert_close(y, X @ DENSE.T, DEFAULT)
+            assert_close(qjax.qmatmul(X, W), X @ DENSE.T, DEFAULT)
             assert_close(qjax.qmatmul(X, other), X @ other_dense.T, DEFAULT)
         (warning,) = caught
         assert re.search(
@@ -205,6 +277,19 @@ class TestFirstUse:
         assert len(launches.names) == 1
         explanation = qjax.explain(X, W)
         assert explanation.backend == "xla" and words in explanation.others["gpu"]
+
+    @pytest.mark.usefixtures("_registry")
+    def test_a_decode_that_mostly_overflows_is_still_checked(self, launches):
+        w, _, _ = declared(lambda f: Terms(f.codes, jnp.exp2(f.d.astype(jnp.float32) / 8)))
+        launches.fault = lambda y: y.fill(0)
+        with pytest.warns(RuntimeWarning, match="values wrong"):
+            qjax.qmatmul(normal(2, 96), w)
+
+    def test_it_works_without_jit_and_once_the_main_thread_has_ended(self):
+        if (3, 12) <= sys.version_info < (3, 12, 3):
+            pytest.skip("this Python starts no thread once the main one has ended")
+        process = start_python("-W", "error", "-c", _AFTER_MAIN, JAX_DISABLE_JIT="1")
+        assert output_of(process) == "gpu\n"
 
     def test_asked_for_by_name_it_raises(self, launches):
         launches.fault = self._flip_a_sign
@@ -328,6 +413,18 @@ OWN_FORMATS = {
     "groups of four": ({"scales": 8, "levels": ANY_BYTES}, lambda code, d: ANY_BYTES[code] * d),
     "groups of eight": ({"scales": 4, "zero": 8}, lambda code, d: (code - 8.0) * d),
     "a name beyond ASCII": ({"name": "größe"}, lambda code, d: code * d),
+    "whole levels from a function": ({"levels": lambda c: c * c}, lambda code, d: code**2.0 * d),
+    "a tuple of one word": (
+        {"decode": lambda f: Terms((f.codes,), float16(f.d))},
+        lambda code, d: code * d,
+    ),
+    "levels that nearly cancel a minimum": (
+        {
+            "decode": lambda f: Terms(f.codes, float16(f.d), min_scale=float16(f.d) * 64),
+            "levels": 64 + FLOATS[:16],
+        },
+        lambda code, d: (np.float64(64 + FLOATS[code]) - 64) * d,
+    ),
     "functions": (
         {
             "decode": lambda f: Terms(f.codes, jnp.exp2(-float16(f.d))),

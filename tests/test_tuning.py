@@ -317,11 +317,11 @@ def test_an_unwritable_cache_serves_this_process_alone(w, cache, monkeypatch):
 
 def test_a_reader_never_sees_half_an_entry(cache):
     (key,) = result_of().searches
-    tuned.remember({key: TUNED})
+    tuned.remember({key: tuned.Entry(TUNED)})
     (path,) = cache.rglob("*.json")
 
     def write_and_read(size):
-        tuned.remember({key: Choice("xla", Config(block_n=size))})
+        tuned.remember({key: tuned.Entry(Choice("xla", Config(block_n=size)))})
         return json.loads(path.read_bytes())["config"]["block_n"]
 
     with multiprocessing.pool.ThreadPool(4) as pool:
@@ -348,7 +348,7 @@ def test_two_processes_lose_nothing_of_each_others(tmp_path):
     for writer in writers:
         with writer:
             assert writer.wait() == 0
-    assert {tuned.find(problem(n=n), device_for("cpu"), None) for n in sizes} == {TUNED}
+    assert {tuned.find(problem(n=n), device_for("cpu"), None).choice for n in sizes} == {TUNED}
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from qjax._table import format_table, printable
 from qjax._timing import format_seconds
 from qjax._tuning.search import Search, Trial
 from qjax.lowering import tuned
-from qjax.lowering.tuned import Choice, Key
+from qjax.lowering.tuned import Choice, Entry, Key
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,9 +31,13 @@ class TuningResult:
 
         Every jitted function is traced again at its next call.
         """
-        choices = {key: found.best for key, found in self.searches.items() if found.best}
-        current = {k: v for k, v in choices.items() if k.kernel_version == tuned.KERNEL_VERSION}
-        if stale := len(choices) - len(current):
+        entries = {
+            key: Entry(found.best, found.trials[0].config.backend)
+            for key, found in self.searches.items()
+            if found.best
+        }
+        current = {k: v for k, v in entries.items() if k.kernel_version == tuned.KERNEL_VERSION}
+        if stale := len(entries) - len(current):
             tuned.warn_ignored(f"{stale} were measured with another release's kernels")
         if current:
             tuned.remember(current)

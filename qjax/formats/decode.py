@@ -29,7 +29,9 @@ def decode(
             raise ValueError(f"{format.name}: decode calls lookup, so declare a codebook.")
         return lookup(format.codebook, index)
 
-    return format.decode(Fields(values, quad, read_codebook))
+    terms = format.decode(Fields(values, quad, read_codebook))
+    is_one_word = isinstance(terms.codes, tuple) and len(terms.codes) == 1
+    return terms._replace(codes=terms.codes[0]) if is_one_word else terms
 
 
 def decode_blocks(format: Format, words: Mapping[str, jax.Array], lookup: Lookup = gather) -> Terms:
@@ -90,7 +92,7 @@ def level_of(format: Format, code: jax.Array, lookup: Lookup = gather) -> jax.Ar
     if isinstance(format.levels, Sequence):
         return lookup(np.asarray(format.levels, np.float32), code)
     if format.levels is not None:
-        return format.levels(code)
+        return format.levels(code).astype(jnp.float32)
     return (code - format.zero).astype(jnp.float32)
 
 

@@ -1,7 +1,7 @@
 """What every backend provides."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -19,6 +19,7 @@ class Device:
       exporting: the result leaves this process, through `jax.export`.
       capability: a GPU's own word for its instructions, such as "9.0" or "gfx942"; empty if it is
         only described.
+      alternatives: the capabilities of the other cards on which it may turn out to run.
       local: a `jax.Device` of this kind, if the process has one.
     """
 
@@ -26,11 +27,24 @@ class Device:
     kind: str = ""
     exporting: bool = False
     capability: str = ""
+    alternatives: frozenset[str] = frozenset()
     local: Any = dataclasses.field(default=None, compare=False)
 
 
 class Withdrawn(Exception):
-    """Raised by a backend's `run` if it finds that the device fails it. It refuses from then on."""
+    """Raised by `gpu`'s `run` if it finds that the device fails it. It refuses from then on."""
+
+
+_withdrawals: dict[tuple[str, str], str] = {}
+
+
+def withdraw(device: Device, reason: str) -> None:
+    _withdrawals[device.platform, device.kind] = reason
+
+
+def withdrawal(device: Device) -> str | None:
+    """What has gone wrong on such a device, if anything."""
+    return _withdrawals.get((device.platform, device.kind))
 
 
 class Backend(Protocol):
@@ -57,15 +71,19 @@ class Backend(Protocol):
         """Traces the product, with a config that came from `configure`."""
 
 
-def with_defaults(backend: str, config: Config, **defaults: int) -> Config:
-    """`config` over `defaults`, which name all the fields that the backend uses."""
-    chosen = given(config)
-    if unused := sorted(chosen.keys() - defaults.keys()):
+def check_fields(backend: str, config: Config, used: Collection[str]) -> None:
+    """Raises if `config` sets any other field."""
+    if unused := sorted(given(config).keys() - used):
         raise ValueError(
             f"The {backend} backend has no use for {', '.join(unused)} in this product. "
-            f"Set only {', '.join(defaults)}."
+            f"Set only {', '.join(used)}."
         )
-    return Config(**defaults | chosen)
+
+
+def with_defaults(backend: str, config: Config, **defaults: int) -> Config:
+    """`config` over `defaults`, which name all the fields that the backend uses."""
+    check_fields(backend, config, defaults)
+    return Config(**defaults | given(config))
 
 
 def check_multiple(backend: str, config: Config, name: str, unit: int, reason: str) -> None:

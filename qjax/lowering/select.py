@@ -1,11 +1,12 @@
 """Which backend and config run a problem on a device."""
 
 import importlib
+import warnings
 from collections.abc import Mapping
 from typing import cast
 
 from qjax.lowering import tuned
-from qjax.lowering.backend import Backend, Device
+from qjax.lowering.backend import Backend, Device, withdrawal
 from qjax.lowering.tuned import Choice
 from qjax.pallas.problem import Config, Problem
 
@@ -23,12 +24,36 @@ def check_name(name: str | None) -> None:
         raise ValueError(f"Unknown backend {name!r}. Use one of {', '.join(BACKENDS)}, or None.")
 
 
-def _unless_for_a_kernel(problem: Problem, device: Device, config: Config | None) -> Config | None:
+def _default(problem: Problem, device: Device) -> str:
+    return next(name for name in BACKENDS if not load(name).refusal(problem, device))
+
+
+def _unless_for_a_kernel(problem: Problem, device: Device, config: Config) -> Config:
     """A program that has sizes for a GPU's kernel must still run where it gets none."""
     try:
-        return load("xla").configure(problem, device, config or Config())
+        return load("xla").configure(problem, device, config)
     except ValueError:
+        return Config(tile_m=config.tile_m, num_threads=config.num_threads)  # No GPU's, so refused.
+
+
+def _tuned_choice(problem: Problem, device: Device, backend: str | None) -> Choice | None:
+    if (found := tuned.find(problem, device, backend)) is None:
         return None
+    if found.choice.backend == "gpu" and withdrawal(device):  # That has had its own warning.
+        return None
+    try:
+        check_name(found.choice.backend)
+        choice = choose(problem, device, found.choice.backend, found.choice.config)
+    except ValueError as error:
+        tuned.warn_ignored(f"{str(found.choice)!r} does not suit this call ({error})")
+        return None
+    if backend is None and found.rival != "gpu" and _default(problem, device) == "gpu":
+        warnings.warn(
+            f"qjax uses tuning results that chose {choice.backend} without trying the gpu backend, "
+            "which is the default and may be much faster. Tune again to let it compete.",
+            stacklevel=2,
+        )
+    return choice
 
 
 def choose(
@@ -44,22 +69,19 @@ def choose(
     What the caller leaves open comes from tuning's results, if `tuning` is set and there are any,
     and else from the first backend that can run the problem.
     """
-    if tuning and config is None and (found := tuned.find(problem, device, backend)):
-        try:
-            check_name(found.backend)
-            return choose(problem, device, found.backend, found.config)
-        except ValueError as error:
-            tuned.warn_ignored(f"{str(found)!r} does not suit this call ({error})")
+    if tuning and config is None and (choice := _tuned_choice(problem, device, backend)):
+        return choice
+    config = config or Config()
     if backend is None:
-        backend = next(name for name in BACKENDS if not load(name).refusal(problem, device))
+        backend = _default(problem, device)
         if backend == "xla" and device.platform in ("cuda", "rocm"):
             config = _unless_for_a_kernel(problem, device, config)
     elif reason := load(backend).refusal(problem, device):
         raise ValueError(
             f"The {backend} backend cannot run here: {reason}. Leave backend=None to get "
-            f"{choose(problem, device, None, None).backend!r}."
+            f"{_default(problem, device)!r}."
         )
-    return Choice(backend, load(backend).configure(problem, device, config or Config()))
+    return Choice(backend, load(backend).configure(problem, device, config))
 
 
 def reasons_against(problem: Problem, device: Device, chosen: str) -> Mapping[str, str]:

@@ -14,7 +14,7 @@ import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Config, Problem, given
@@ -44,6 +44,17 @@ class Choice:
     def __str__(self) -> str:
         fields = (f"{name}={value}" for name, value in given(self.config).items())
         return " ".join([self.backend, *fields])
+
+
+class Entry(NamedTuple):
+    """A stored result.
+
+    Attributes:
+      rival: the backend that was the default when `choice` won. The first release left it out.
+    """
+
+    choice: Choice
+    rival: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,20 +135,20 @@ def _path(key: Key) -> Path:
     return folder() / f"kernels-{key.kernel_version}" / f"{name}.json"
 
 
-_unsaved: dict[Path, Choice] = {}  # What the folder would not take.
+_unsaved: dict[Path, Entry] = {}  # What the folder would not take.
 
 
-def find(problem: Problem, device: Device, backend: str | None) -> Choice | None:
+def find(problem: Problem, device: Device, backend: str | None) -> Entry | None:
     """What tuning has chosen for a call that names `backend`, if anything."""
     if device.exporting or not (_unsaved or os.path.exists(folder())):
         return None
-    choice = _read(key_of(problem, device, backend))
-    if choice is None and backend is not None:
-        choice = _read(key_of(problem, device, None))
-    return choice if choice and backend in (None, choice.backend) else None
+    entry = _read(key_of(problem, device, backend))
+    if entry is None and backend is not None:
+        entry = _read(key_of(problem, device, None))
+    return entry if entry and backend in (None, entry.choice.backend) else None
 
 
-def _read(key: Key) -> Choice | None:
+def _read(key: Key) -> Entry | None:
     path = _path(key)
     if path in _unsaved:
         return _unsaved[path]
@@ -147,7 +158,7 @@ def _read(key: Key) -> Choice | None:
             raise ValueError(f"its version is {data['version']!r}, not {FILE_VERSION}")
         if Key(**data["key"]) != key:
             raise ValueError("it is for another call")
-        return Choice.from_json(data)
+        return Entry(Choice.from_json(data), data.get("rival"))
     except FileNotFoundError:
         if any(folder().glob(f"*/{path.name}")):
             warn_ignored(f"those in {str(folder())!r} were measured with another release's kernels")
@@ -163,17 +174,17 @@ def warn_ignored(reason: str) -> None:
     )
 
 
-def remember(choices: Mapping[Key, Choice]) -> None:
-    """Stores `choices`, or with a warning holds them for this process alone."""
+def remember(entries: Mapping[Key, Entry]) -> None:
+    """Stores `entries`, or with a warning holds them for this process alone."""
     failure = None
-    for key, choice in choices.items():
+    for key, entry in entries.items():
         path = _path(key)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_json(path, {"key": vars(key), **choice.to_json()})
+            write_json(path, {"key": vars(key), **entry.choice.to_json(), "rival": entry.rival})
             _unsaved.pop(path, None)
         except OSError as error:
-            _unsaved[path], failure = choice, error
+            _unsaved[path], failure = entry, error
     if failure:
         warnings.warn(
             f"qjax cannot store tuning results in {str(folder())!r} ({failure.strerror}), so other "

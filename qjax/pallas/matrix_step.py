@@ -25,6 +25,7 @@ TEAM = 4  # Lanes among which a matrix instruction splits each sum, a quad to a 
 
 # Under this high byte, a low byte of at most 128 is the bfloat16 `128 + byte`, with no conversion.
 _PLUS_128 = 0x43 * EACH_BYTE
+_LARGEST_EXACT = 256  # Up to here, bfloat16 has every whole number.
 _LOAD_WORDS = 4  # The most that a lane loads at once.
 
 
@@ -57,6 +58,17 @@ def _small_table(format: Format) -> np.ndarray | None:
 def has_finite_levels(format: Format) -> bool:
     """Whether every level is known to be finite, so that a product with zero is zero."""
     return format.levels is None or _small_table(format) is not None
+
+
+def keeps_accuracy(format: Format) -> bool:
+    """False if levels would be rounded before a minimum is taken off, which may nearly cancel."""
+    if not format.has_minimum or format.levels is bfloat16:
+        return True
+    if format.levels is None:
+        return max(abs(format.zero), abs(format.max_code - format.zero)) <= _LARGEST_EXACT
+    return isinstance(format.levels, Sequence) and np.array_equal(
+        np.asarray(format.levels, jnp.bfloat16), format.levels
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,17 +105,19 @@ class MatrixStep:
     def prepare(self, x: jax.Array) -> _Activations:
         x = jnp.multiply(*int8_codes(x)) if self.int8 else x
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)  # XLA may skip a cast.
-        sums = x.reshape(len(x), self._groups, -1).sum(2).T
+        groups = x.reshape(len(x), self._groups, -1).swapaxes(0, 1)
         if self.by_nibbles and _small_table(self.format) is not None:
             x = in_nibble_order(x)
         if self.sharers == 1:
             x = jnp.pad(x, ((0, 1), (0, 0)))
         x = x.reshape(len(x), self._groups, self.sharers, -1).swapaxes(1, 2)
         x = x.reshape(len(x), self.sharers, -1, _LOAD_WORDS, 2).transpose(2, 0, 1, 3, 4)
+        # XLA would end a kernel at a bitcast that changes the width, and after each sum.
+        halves = lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16).astype(jnp.int32)
         return _Activations(
-            lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.int32),
-            sums * -self._bias if self._bias else None,
-            sums if self.format.has_minimum else None,
+            halves[..., 0] | (halves[..., 1] << 16),
+            (groups * -self._bias).sum(2) if self._bias else None,
+            groups.sum(2) if self.format.has_minimum else None,
         )
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
@@ -114,9 +128,8 @@ class MatrixStep:
         return _Weights(pairs, *jax.tree.map(lambda term: jnp.broadcast_to(term, shape), scales))
 
     def _levels(self, codes: Any) -> list[jax.Array]:
-        if (
-            self._bytes and self._bytes.wide
-        ):  # Eight bits are one too many, so they go in two parts.
+        if self._bytes and self._bytes.wide:
+            # Eight bits are one too many, so they go in two parts.
             parts = codes & ~primitives.SIGN_BITS, codes & primitives.SIGN_BITS
             return [pair for part in parts for pair in _pairs_of(part, _PLUS_128)]
         if self._bytes:

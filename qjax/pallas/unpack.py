@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from qjax.formats.field import QUAD
 from qjax.formats.format import Format
-from qjax.pallas.matmul import Launch, Ref, load_block
+from qjax.pallas.matmul import THREAD_AXES, Launch, Ref, load_block
 from qjax.pallas.steps import FloatStep
 
 RUN = 32  # Columns that a thread decodes: the smallest block, which keeps the code short.
@@ -65,3 +66,13 @@ def unpack(
         grid=(*programs, 1, together, subgroup_size),
         out_specs=pl.BlockSpec((None, together * RUN, block_n), lambda j, g, i, *_: (g, i, j)),
     )(ids, corner, words)
+
+
+def first_quad(format: Format, launch: Launch, words: Mapping[str, jax.Array]) -> jax.Array:
+    """The shortest kernel that has all of a format's decode."""
+
+    def kernel(word_refs: Mapping[str, Ref], w_ref: Ref) -> None:
+        w_ref[...] = FloatStep(format).decode(load_block(format, word_refs, 0, 1, 0))[:QUAD]
+
+    result = jax.ShapeDtypeStruct((QUAD, 1), jnp.float32)
+    return launch(kernel, result, grid=(1,) * (1 + THREAD_AXES))(words)

@@ -10,6 +10,7 @@ from unittest import mock
 
 import jax
 
+from qjax.lowering import backend
 from qjax.lowering.gpu import first_use
 from tests.fake_gpu import cuda
 from tests.fake_gpu.hip import Hip
@@ -27,7 +28,8 @@ def emulated(device, *, first_use_check=False):
     with contextlib.ExitStack() as stack:
         for module in "qjax._primitive", "qjax._explain":
             stack.enter_context(mock.patch(f"{module}.device_for", device_for))
-        stack.enter_context(mock.patch.multiple(first_use, _passed=set(), _failures={}))
+        stack.enter_context(mock.patch.object(first_use, "_passed", set()))
+        stack.enter_context(mock.patch.object(backend, "_withdrawals", {}))
         # JAX keeps what it has lowered for the CPU, whichever device that was taken for.
         jax.clear_caches()
         stack.callback(jax.clear_caches)

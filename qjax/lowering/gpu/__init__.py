@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from qjax.formats.format import Format
 from qjax.formats.layout import TILE
 from qjax.lowering import hardware
-from qjax.lowering.backend import Device, Withdrawn
+from qjax.lowering.backend import Device, Withdrawn, withdrawal
 from qjax.lowering.compiler.rules import Unsupported
 from qjax.lowering.gpu import cuda, first_use, product, rocm, targets
 from qjax.lowering.gpu.kernel import kernel_of
@@ -40,19 +39,10 @@ def _served(device: Device) -> Card:
 @functools.cache
 def _beyond_the_compiler(format: Format, card: Card) -> str | None:
     """What keeps a format's decode from being compiled, if anything."""
-    size = card.subgroup_sizes[0]
-    static = format, unpack.Chunk(1, unpack.RUN, unpack.LANES * size), np.dtype(jnp.float32), size
-    words = {f.name: np.empty((1, 1, f.words, TILE), f.dtype) for f in format.fields}
-    places = np.zeros(2, np.int32)
+    config = Config(subgroup_size=card.subgroup_sizes[0])
+    words = {f.name: np.empty((1, f.words, TILE), f.dtype) for f in format.fields}
     try:
-        kernel_of(
-            "trial",
-            card,
-            Config(subgroup_size=size),
-            unpack.unpack,
-            static,
-            (places, places, words),
-        )
+        kernel_of("trial", card, config, unpack.first_quad, (format,), (words,))
     except Unsupported as error:
         return f"{format.name}'s decode uses `{error.primitive}`, at {error.line}: {error.args[0]}"
     except ValueError as error:
@@ -69,8 +59,14 @@ def refusal(problem: Problem, device: Device) -> str | None:
         wanted = "sm_80 or later" if device.platform == "cuda" else "a CDNA or RDNA card it knows"
         names = dict.fromkeys(filter(None, (device.kind, hardware.architecture(device))))
         return f"it needs {wanted}, not {', '.join(names) or 'one with no name'}"
+    for other in sorted(device.alternatives):
+        if card_of(Device(device.platform, capability=other)) != card:
+            return (
+                f"this process has cards that need different code ({device.capability} and "
+                f"{other}); make only one kind visible, or name the card in a mesh"
+            )
     return (
-        first_use.failure(device)
+        withdrawal(device)
         or (rocm.obstacle(card, device) if device.platform == "rocm" else None)
         or _beyond_the_compiler(problem.format, card)
     )
@@ -113,14 +109,14 @@ def run(
 ) -> jax.Array:
     if device.local is None:
         return _launched(problem, device, config, x, ids, words)
-    way, rows = product.way_of(problem, _served(device), config)
-    small = dataclasses.replace(problem, matrices=2, groups=1, m=rows, n=first_use.N, k=first_use.K)
+    way, small = product.way_of(problem, _served(device), config)
+    small = dataclasses.replace(small, matrices=2, groups=1, n=first_use.N, k=first_use.K)
     sizes = Config(
         block_m=config.block_m, block_k=64, subgroup_size=config.subgroup_size, split_k=2
     )
     trial = functools.partial(_launched, small, device, configure(small, device, sizes))
     with first_use.checking(way, small, device, trial):
         y = _launched(problem, device, config, x, ids, words)
-    if first_use.failure(device):
+    if withdrawal(device):
         raise Withdrawn
     return y

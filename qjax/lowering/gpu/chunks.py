@@ -11,13 +11,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from qjax.lowering.backend import with_defaults
+from qjax.lowering.backend import check_fields
 from qjax.pallas import shells, unpack
 from qjax.pallas.problem import Config, Problem, given
 from qjax.pallas.unpack import Chunk
 
 _LARGEST = 1 << 25  # Weights in a chunk, by default. Smaller products would not fill a large GPU.
-_FEWEST, _MOST = 4, 64  # Chunks. The first bounds the memory, the second the launches.
+_FEWEST = 4  # Chunks, by default.
+_NARROWEST = 8  # A wish for the default over this, or less, is the size of some kernel's tile.
+# Any GPU config is taken, since which way a product goes depends on the rows of x.
+_FIELDS = ("block_m", "block_n", "block_k", "subgroup_size", "split_k", "num_warps", "num_stages")
 
 
 def _cut_axis(problem: Problem, subgroup_size: int) -> tuple[str, int, int]:
@@ -38,18 +41,15 @@ def _budget(problem: Problem) -> int:
 
 
 def configure(problem: Problem, subgroup_size: int, config: Config) -> Config:
-    # Any GPU config is taken, since which way a product goes depends on the rows of x.
-    with_defaults("gpu", config, **dict.fromkeys(_FIELDS, 1))
+    check_fields("gpu", config, _FIELDS)
     field, size, unit = _cut_axis(problem, subgroup_size)
-    wish = getattr(config, field) or _budget(problem) * size // (problem.n * problem.k)
-    parts = min(pl.cdiv(size, max(wish, unit)), _MOST)
+    default, wish = _budget(problem) * size // (problem.n * problem.k), getattr(config, field)
+    wish = wish if wish and wish * _NARROWEST > min(default, size) else default
+    parts = pl.cdiv(size, max(wish, unit))
     parts = max(parts, 2) if problem.matrices == 1 or problem.groups == 1 else parts
     width = pl.cdiv(size, parts * unit) * unit
     block_m = None if problem.transposed else config.block_m
     return Config(block_m=block_m, subgroup_size=subgroup_size, **{field: width})
-
-
-_FIELDS = ("block_m", "block_n", "block_k", "subgroup_size", "split_k", "num_warps", "num_stages")
 
 
 def candidates(problem: Problem, default: Config) -> Iterator[Config]:

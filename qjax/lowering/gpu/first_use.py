@@ -9,7 +9,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -18,46 +18,60 @@ import numpy as np
 
 from qjax.formats.layout import TILE
 from qjax.lowering import hardware, xla
-from qjax.lowering.backend import Device
+from qjax.lowering.backend import Device, withdraw, withdrawal
 from qjax.pallas.problem import Config, Problem
 
-ROWS, N, K = 40, 17 * TILE, 1024  # Ragged, and enough for loops and for chunks.
+N, K = 17 * TILE, 1024  # Ragged, and enough for loops and for chunks.
+_ROWS = 8  # Of x in the reference, to tell what a typical output is.
 _TOLERANCE = 0.02  # Of a typical output. Rounding the weights to bfloat16 costs a tenth of that.
-_TINY, _HUGE = (
-    1e-20,
-    1e30,
-)  # Beyond these, two right answers may differ in what flushes or overflows.
+# Beyond these, two right answers may differ in what flushes or overflows.
+_TINY, _HUGE = 1e-20, 1e30
+# For the bytes of each tile of rows. Without the top bit of its exponent, a float is finite, in
+# whichever bytes it lies. The last tiles are for a decode that overflows on most numbers.
+_MASKS = np.array([0xBF] * 13 + [0x3F, 0x1F, 0x07, 0x01], np.uint8)
 
 Product = Callable[..., jax.Array]  # (x, ids, words) -> y
 
 _lock = threading.Lock()
 _passed: set[Hashable] = set()
-_failures: dict[tuple[str, str], str] = {}
-
-
-def failure(device: Device) -> str | None:
-    """What has gone wrong on such a device, if anything."""
-    return _failures.get((device.platform, device.kind))
 
 
 def _operands(problem: Problem) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     rng = np.random.default_rng(0)
     # Whole numbers with a 127 in every block pass through each rounding unchanged.
-    x = rng.integers(-127, 128, (1, ROWS, problem.n if problem.transposed else problem.k))
+    x = rng.integers(-127, 128, (1, _ROWS, problem.n if problem.transposed else problem.k))
     x[..., ::32] = 127
     words = {}
     for field in problem.format.fields:
         count = field.words * (1 if field.per_row else problem.blocks)
         shape = problem.matrices, problem.n // TILE, count, TILE * field.dtype.itemsize
-        # Without the top bit of its exponent, a float is finite, in whichever bytes it lies.
-        words[field.name] = (rng.integers(256, size=shape, dtype=np.uint8) & 0xBF).view(field.dtype)
+        raw = rng.integers(256, size=shape, dtype=np.uint8) & _MASKS.reshape(-1, 1, 1)
+        words[field.name] = raw.view(field.dtype)
     return x.astype(problem.dtype), np.full(1, problem.matrices - 1, np.int32), words
 
 
 def _result_of(product: Product, operands: Any, device: Device) -> np.ndarray:
     operands = jax.device_put(operands, device.local)
-    y = jax.jit(product).lower(*operands).compile()(*operands)
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        y = jax.jit(product)(*operands)
     return jax.device_get(y)[0].astype(np.float64)
+
+
+def _start(product: Product, operands: Any, device: Device) -> Future[np.ndarray]:
+    """`_result_of` in another thread, which is also outside the caller's trace, mesh and options.
+
+    A pool would refuse it once the main thread has ended, as a server's may have.
+    """
+    future = Future[np.ndarray]()
+
+    def run() -> None:
+        try:
+            future.set_result(_result_of(product, operands, device))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run).start()
+    return future
 
 
 def _fault(actual: Future[np.ndarray], expected: Future[np.ndarray]) -> str | None:
@@ -74,7 +88,7 @@ def _fault(actual: Future[np.ndarray], expected: Future[np.ndarray]) -> str | No
 
 
 def _give_up(device: Device, reason: str) -> None:
-    _failures[device.platform, device.kind] = reason
+    withdraw(device, reason)
     versions = (
         f"{device.kind}, {hardware.architecture(device)}, "
         f"{' '.join(device.local.client.platform_version.split())}, "
@@ -93,27 +107,25 @@ def _give_up(device: Device, reason: str) -> None:
 def checking(way: str, problem: Problem, device: Device, product: Product) -> Iterator[None]:
     """Compares `product` with `xla` while the body runs, unless this `way` has passed before.
 
-    Afterwards, `failure` tells of a mismatch. `problem` has one group, at most `ROWS` rows of x,
+    Afterwards, `withdrawal` tells of a mismatch. `problem` has one group, at most eight rows of x,
     and `N` x `K` weights.
     """
     key = device.platform, device.kind, problem.format, way
-    with _lock:
-        if key in _passed or failure(device):
+    with contextlib.nullcontext() if key in _passed else _lock:
+        if key in _passed or withdrawal(device):
             yield
             return
         x, *weights = _operands(problem)
         # One elementwise reduction, which compiles faster than a dot is tuned.
         reference = functools.partial(
             xla.run,
-            dataclasses.replace(problem, m=ROWS, int8=False, precise=True),
+            dataclasses.replace(problem, m=_ROWS, int8=False, precise=True),
             device,
             Config(block_n=problem.n, block_k=problem.k, subgroup_size=1),
         )
-        # Other threads are also outside the caller's trace, mesh and options.
-        with ThreadPoolExecutor(2) as pool:
-            expected = pool.submit(_result_of, reference, (x, *weights), device)
-            actual = pool.submit(_result_of, product, (x[:, : problem.m], *weights), device)
-            yield
+        expected = _start(reference, (x, *weights), device)
+        actual = _start(product, (x[:, : problem.m], *weights), device)
+        yield
         if fault := _fault(actual, expected):
             _give_up(device, f"on its first use, {problem.format.name} by {way} {fault}")
         else:

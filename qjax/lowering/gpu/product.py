@@ -52,14 +52,16 @@ def candidates(problem: Problem, card: Card, cores: int) -> Iterator[Config]:
     yield from dict.fromkeys(configure(problem, card, cores, c) for c in (first, *others))
 
 
-def way_of(problem: Problem, card: Card, config: Config) -> tuple[str, int]:
-    """The step that runs, in words, and a few rows of x for which it would run too."""
+def way_of(problem: Problem, card: Card, config: Config) -> tuple[str, Problem]:
+    """The kernel that runs, in words, and a product with few rows of x that would run it too."""
+    subgroups = f"in subgroups of {config.subgroup_size}"
     if in_chunks(problem, card, config):
-        way = f"{'backward ' * problem.transposed}chunks of {shells.operand_dtype(problem)}"
-        return f"{way} in subgroups of {config.subgroup_size}", tiles.MOST_ROWS + 1
+        # With one row, XLA has no dense product to tune.
+        backward = dataclasses.replace(problem, m=1, int8=False, transposed=True)
+        return f"chunks of {shells.operand_dtype(problem)} {subgroups}", backward
     tile = tiles.tile_for(problem, card, given(config)["block_m"])
     way = type(tile.step).__name__ + " with teams" * (tile.threads.sharers > 1)
-    return f"{way} in subgroups of {config.subgroup_size}", min(problem.m, tile.rows, 8)
+    return f"{way} {subgroups}", dataclasses.replace(problem, m=min(problem.m, tile.rows, 8))
 
 
 def run(

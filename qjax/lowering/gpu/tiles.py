@@ -13,7 +13,7 @@ from qjax.lowering.compiler.target import MatrixUnit
 from qjax.lowering.gpu.targets import Card
 from qjax.lowering.row_lanes import even_share, nearest_divisor
 from qjax.pallas.matmul import Threads, Tiling
-from qjax.pallas.matrix_step import TEAM, MatrixStep, has_finite_levels
+from qjax.pallas.matrix_step import TEAM, MatrixStep, has_finite_levels, keeps_accuracy
 from qjax.pallas.problem import Config, Problem, given
 from qjax.pallas.steps import ByteStep, Step, step_for
 
@@ -46,7 +46,8 @@ class Tile(NamedTuple):
 
 def matrix_unit(problem: Problem, card: Card) -> MatrixUnit | None:
     """The card's, if the product can use it."""
-    suits = not problem.precise and problem.format.group_size >= TEAM * QUAD
+    format = problem.format
+    suits = not problem.precise and format.group_size >= TEAM * QUAD and keeps_accuracy(format)
     return card.target.matrix_unit if suits else None
 
 
