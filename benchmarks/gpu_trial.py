@@ -21,7 +21,7 @@ from absl import app, flags
 
 import qjax
 
-_FORMATS = flags.DEFINE_list("formats", qjax.formats.names(), "Formats to check.")
+_FORMATS = flags.DEFINE_list("formats", [*qjax.formats.names()], "Formats to check.")
 _N = flags.DEFINE_integer("n", 28672, "Rows of the weights that are timed.")
 _K = flags.DEFINE_integer("k", 8192, "Their columns.")
 _BACKEND = flags.DEFINE_string("backend", "gpu", "The backend on trial.")
