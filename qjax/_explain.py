@@ -48,11 +48,19 @@ def explain(x: Any, w: Any, *, bias: Any = None, **options: Any) -> Explanation:
         choice = choice_for(request, problem, device)
         product = (
             f"{problem.dtype}{list(x.shape)} @ {w.format.name}{list(w.shape)}.T"
-            f"{' with int8 activations' if problem.int8 else ''} on {device.kind}"
+            f"{' with int8 activations' if problem.int8 else ''}"
+            f" on {device.kind}{describe_target(device)}"
         )
         others = select.reasons_against(problem, device, choice.backend)
         return Explanation(product, choice.backend, choice.config, others)
     return _without_kernel("A dense product", "w is a plain array, which XLA itself multiplies")
+
+
+def describe_target(device: Device) -> str:
+    """For a CPU, a clause that names the instructions that its kernels use."""
+    from qjax.lowering import cpu  # Slow to import.
+
+    return "" if cpu.obstacle(device) else f", {cpu.describe_target()}"
 
 
 def _without_kernel(product: str, reason: str) -> Explanation:

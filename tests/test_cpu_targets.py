@@ -1,15 +1,12 @@
 """The code made for other CPUs than this one.
 
-Arm code runs under qemu. For x86 extensions that this CPU may lack, the assembly must hold the
-instructions, and the arithmetic is checked with each intrinsic written out in plain IR.
+The assembly must hold the instructions. For x86 extensions that this CPU may lack, the arithmetic
+is checked with each intrinsic written out in plain IR. test_arm.py runs Arm's code.
 """
 
 import dataclasses
 import platform
 import re
-import shutil
-import subprocess
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +23,7 @@ from qjax.testing import assert_parity, random_qarray
 
 X86 = "x86_64-unknown-linux-gnu"
 ARM = "aarch64-unknown-linux-gnu"
+APPLE = "arm64-apple-darwin24.0.0"
 
 # Between them: narrow and wide codes, offsets, sub-scales, minimums, both tables, and floats.
 CASES = [("q4_0", 1, True), ("q8_0", 9, True), ("iq4_xs", 2, True), ("q4_1", 9, False)]
@@ -98,7 +96,7 @@ def machine_for(triple, target, cpu="generic"):
         (X86, targets.AVX_VNNI, [r"\{vex\}\s+vpdpbusd.*ymm", r"vpshufb.*ymm"]),
         (X86, targets.AVX512, [r"vpmaddubsw.*zmm", r"vpmaddwd.*zmm", r"vpshufb.*zmm"]),
         (X86, targets.AVX512_VNNI, [r"vpdpbusd.*zmm", r"vpshufb.*zmm"]),
-        (ARM, targets.NEON, [r"sdot\s", r"tbl\s"]),
+        (APPLE, targets.NEON, [r"sdot\b", r"tbl\b"]),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
@@ -219,37 +217,6 @@ def test_portable_float16_conversions_are_exact(baseline_cpu):
         np.testing.assert_array_equal(convert(x, np.float16), x.astype(np.float16))
 
 
-@pytest.fixture(scope="module")
-def run_on_arm(tmp_path_factory):
-    compiler, qemu = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
-    if not compiler or not qemu:
-        pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
-    folder = tmp_path_factory.mktemp("arm")
-    source = Path(__file__).with_name("ffi_host.cc")
-    include = f"-I{jax.ffi.include_dir()}"
-    subprocess.run([compiler, "-fpermissive", "-w", include, "-c", source], cwd=folder, check=True)
-
-    def run(arm, program, *operands):
-        (folder / "runtime.o").write_bytes(arm.object_code(runtime.runtime_ir(ARM)))
-        (folder / "program.o").write_bytes(arm.object_code(program.ir))
-        objects = ["ffi_host.o", "runtime.o", "program.o"]
-        subprocess.run([compiler, "-static", "-pthread", *objects], cwd=folder, check=True)
-        buffers = [*operands, *(np.zeros(r.shape, r.dtype) for r in program.results)]
-        files = [folder / f"{number}.bin" for number in range(len(buffers))]
-        for file, buffer in zip(files, buffers, strict=True):
-            np.asarray(buffer).tofile(file)
-        subprocess.run(
-            [qemu, "-cpu", "max", "a.out", str(len(operands)), *files], cwd=folder, check=True
-        )
-        y = program.results[-2]
-        return [np.fromfile(files[-2], y.dtype).reshape(y.shape)]
-
-    return run
-
-
-@pytest.mark.slow
-@cases
-@pytest.mark.parametrize("target", [targets.NEON, targets.PORTABLE], ids=lambda t: t.name)
-def test_arm_under_qemu(run_on_arm, target, case):
-    small = Product(case, target)
-    small.check(lambda *operands: run_on_arm(machine_for(ARM, target), small.program, *operands))
+@pytest.mark.parametrize("triple", [ARM, APPLE])
+def test_a_spinning_core_eases_off_on_arm(triple):
+    assert "yield\n" in machine_for(triple, targets.NEON).assembly(runtime.runtime_ir(triple))

@@ -5,7 +5,7 @@ import collections
 
 import jax
 
-from qjax._explain import describe_device, where_jit_runs
+from qjax._explain import describe_device, describe_target, where_jit_runs
 from qjax._gguf import tensor_types
 from qjax._gguf.header import Entry
 from qjax._gguf.load import Model
@@ -18,7 +18,8 @@ ACTIVATIONS = {"float": None, "int8": "int8"}
 
 
 def machine() -> str:
-    return f"{tuned.device_name(describe_device(where_jit_runs(())))}; jax {jax.__version__}"
+    device = describe_device(where_jit_runs(()))
+    return f"{tuned.device_name(device)}{describe_target(device)}; jax {jax.__version__}"
 
 
 def positive(text: str) -> int:

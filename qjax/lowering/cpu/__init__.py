@@ -13,7 +13,7 @@ import jax
 from qjax.lowering import row_lanes
 from qjax.lowering.backend import Device
 from qjax.lowering.compiler.target import Target
-from qjax.lowering.cpu import machine, product, program
+from qjax.lowering.cpu import machine, product, program, targets
 from qjax.pallas.problem import Config, Problem
 
 
@@ -30,6 +30,13 @@ def obstacle(device: Device) -> str | None:
 
 def refusal(problem: Problem, device: Device) -> str | None:
     return obstacle(device)
+
+
+def describe_target() -> str:
+    """Which code this CPU gets, so that a slow fallback shows."""
+    target = machine.host().target
+    slow = " (slow: it has neither AVX2 nor NEON's dot products)"
+    return f"target {target.name}{slow if target is targets.PORTABLE else ''}"
 
 
 def registers_of(target: Target) -> row_lanes.Registers:

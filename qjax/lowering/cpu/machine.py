@@ -1,5 +1,6 @@
 """The CPU that this process runs on."""
 
+import ctypes
 import functools
 import os
 
@@ -8,6 +9,9 @@ import llvmlite.binding as llvm
 from qjax.lowering.compiler.machine import Machine
 from qjax.lowering.cpu import targets
 
+_AT_HWCAP = 16
+_ARM_HWCAP_BITS = {"neon": 1, "dotprod": 20}  # Linux's ASIMD and ASIMDDP, by LLVM's names.
+
 
 @functools.cache
 def host() -> Machine:
@@ -15,11 +19,21 @@ def host() -> Machine:
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
     triple = llvm.get_process_triple()
-    if triple.startswith("arm64-apple"):  # All of Apple's chips have these; LLVM may not say so.
-        return Machine(triple, llvm.get_host_cpu_name(), "+neon,+dotprod", targets.NEON)
+    features = _features(triple)
+    target = targets.best_for([name for name, present in features.items() if present])
+    return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), target)
+
+
+def _features(triple: str) -> llvm.FeatureMap:
+    """What this CPU has and lacks. On Arm, LLVM does not find out about dot products."""
+    on_arm = triple.startswith(("aarch64", "arm64"))
+    if on_arm and "apple" in triple:  # All of Apple's chips have both.
+        return llvm.FeatureMap(neon=True, dotprod=True)
     features = llvm.get_host_cpu_features()
-    present = [name for name, has in features.items() if has]
-    return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), targets.best_for(present))
+    if on_arm and "linux" in triple:
+        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
+        features |= {name: bool((capabilities >> bit) & 1) for name, bit in _ARM_HWCAP_BITS.items()}
+    return features
 
 
 def cores() -> int:

@@ -17,10 +17,10 @@ from qjax.lowering.cpu.object_cache import object_code
 # Longer than the gaps between a model's products, and short enough not to hold up XLA's own work.
 _LINGER_NANOSECONDS = 50_000
 
-_PAUSES = {  # By the start of the triple: a declaration, and a call that eases a spinning core.
-    "x86_64": ("declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"),
-    "aarch64": ("declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"),
-}
+# A declaration, and a call that eases a spinning core.
+_PAUSE = "declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause()"
+_YIELD = "declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"
+_PAUSES = {"x86_64": _PAUSE, "aarch64": _YIELD, "arm64": _YIELD}  # By the start of the triple.
 
 ENTRY = "qjax_program"  # What a program calls its handler. It is renamed when loaded.
 
