@@ -83,6 +83,27 @@ def test_another_card_gets_xla_whatever_its_config_and_is_told_why(device, reaso
             qjax.qmatmul(X, W, config=Config(tile_m=2))
 
 
+@pytest.mark.parametrize(
+    "name", ["GeForce RTX 3090", "GeForce RTX 5090", "A10G", "L40S", "RTX A6000", "H800"]
+)
+def test_a_card_that_jaxs_triton_does_not_list_runs_by_default(name):
+    device = Device("cuda", f"NVIDIA {name}")
+    assert "custom_call @__gpu$xla.gpu.ptx" in lower_for(device, qjax.qmatmul, X, W).as_text()
+    with emulated(device):
+        assert_close(qjax.qmatmul(X, W), X @ DENSE.T, DEFAULT)
+
+
+@pytest.mark.skipif(not jax.__version__.startswith(("0.11.0", "0.11.1")), reason="needs jax 0.11.1")
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+def test_triton_refuses_such_a_card_and_no_other():
+    def product(x, w):
+        return qjax.qmatmul(x, w, backend="triton")
+
+    assert "triton" in lower_for(Device("cuda", "NVIDIA L40"), product, X, W).as_text()
+    with pytest.raises(ValueError, match=r"knows no 'NVIDIA L40S'.*backend=None"):
+        lower_for(Device("cuda", "NVIDIA L40S"), product, X, W)
+
+
 def test_a_card_that_is_here_is_known_by_its_capability_even_in_a_mesh(monkeypatch):
     here = types.SimpleNamespace(device_kind="NVIDIA H100 Lookalike", compute_capability="7.5")
     monkeypatch.setattr(jax, "local_devices", lambda backend: [here])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 from collections.abc import Iterable, Mapping
 
 import jax
@@ -46,7 +47,17 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return f"it needs Ampere or later, not a {device.kind}"
     if importlib.util.find_spec("jax.experimental.pallas.triton") is None:
         return f"jax {jax.__version__} has no Triton backend (0.12.1 is the last that does)"
+    if device.platform == "cuda" and not _is_known_to_jax(device.kind):
+        return f"jax {jax.__version__}'s Triton backend knows no {device.kind!r} (0.11.2's does)"
     return None
+
+
+def _is_known_to_jax(kind: str) -> bool:
+    """Two releases of jax take only the cards that they list by name."""
+    if not (0, 11, 0) <= jax.__version_info__ < (0, 11, 2):
+        return True
+    names = importlib.import_module("jax.experimental.pallas.triton").GpuVersion
+    return any(re.match(rf"{name}\b", kind) for name in names)
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:
