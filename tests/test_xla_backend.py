@@ -1,5 +1,7 @@
 """The xla backend: its chunks and steps, its memory, and what it asks of a plugin."""
 
+import functools
+import json
 import re
 
 import jax
@@ -8,7 +10,11 @@ import numpy as np
 import pytest
 
 import qjax
+from benchmarks.metal import work_of
 from qjax import Config
+from qjax._tuning.search import Search, Trial
+from qjax.lowering import select, tuned, xla
+from qjax.lowering.backend import Device
 from qjax.testing import assert_parity, random_qarray
 from tests.backends import (
     APPLE,
@@ -17,9 +23,13 @@ from tests.backends import (
     HARD_VALUES,
     normal,
     one_quick,
+    problem_for,
     simulate,
     weights_like,
 )
+
+CPU, GRAFT = Device("cpu"), Device("mtl")
+W = random_qarray("q4_k", (40, 256))
 
 # What the Metal plugins run.
 ALLOWED_OPS = {
@@ -33,15 +43,16 @@ ALLOWED_OPS = {
 ALLOWED_TYPES = {"i1", "ui8", "ui16", "i32", "ui32", "f16", "bf16", "f32"}
 
 
+@pytest.mark.parametrize("device", [CPU, APPLE], ids=lambda device: device.platform)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("subgroup_size", [None, 8, 16, 32, 64])
-def test_chunks_that_divide_neither_axis(subgroup_size, transposed):
+def test_chunks_that_divide_neither_axis(subgroup_size, transposed, device):
     w = random_qarray("q5_1", (75, 17 * 32))
     dense = np.asarray(qjax.dequantize(w))
     dense = dense.T if transposed else dense
-    x = normal(15, dense.shape[1])
+    x = normal(3, dense.shape[1])
     config = Config(block_n=48, block_k=96, subgroup_size=subgroup_size)
-    assert_parity(simulate("xla", APPLE, x, w, config=config, transposed=transposed), x, dense)
+    assert_parity(simulate("xla", device, x, w, config=config, transposed=transposed), x, dense)
 
 
 @pytest.mark.parametrize("format", one_quick(FORMATS))
@@ -52,17 +63,32 @@ def test_the_step_that_a_gpu_fuses(format):
         assert_parity(simulate("xla", H100, x, w), x, w)
 
 
-def test_a_gpu_multiplies_in_bfloat16_unless_asked_for_more():
+@pytest.mark.parametrize("format", one_quick(FORMATS))
+def test_the_step_in_few_operations(format):
+    for case in HARD_VALUES:
+        x, w = case.make(format)
+        assert_parity(simulate("xla", APPLE, x, w), x, w)
+
+
+@pytest.mark.parametrize("device", [H100, GRAFT], ids=lambda device: device.platform)
+def test_a_gpu_multiplies_in_bfloat16_unless_asked_for_more(device):
     x, w = normal(16, 256), random_qarray("q4_k", (80, 256))
-    assert assert_parity(simulate("xla", H100, x, w), x, w, tolerance=5e-5) > 1e-7
-    assert_parity(simulate("xla", H100, x, w, precise=True), x, w, tolerance=1e-10)
+    assert assert_parity(simulate("xla", device, x, w), x, w, tolerance=5e-5) > 1e-7
+    assert_parity(simulate("xla", device, x, w, precise=True), x, w, tolerance=1e-10)
 
 
-def test_groups_read_their_own_matrices():
-    x, w = normal(4, 2, 77), random_qarray("int4", (3, 40, 77))
-    y = simulate("xla", APPLE, x, w, ids=[1, -1, 0, 99], config=Config(block_n=32, block_k=64))
-    for group, matrix in (0, 1), (2, 0), (3, 2):
-        assert_parity(y[group], x[group], np.asarray(qjax.dequantize(w))[matrix])
+@pytest.mark.parametrize(
+    ("config", "most_at_once", "matrices"),
+    [(Config(block_n=32, block_k=64), 9, 3), (None, 9, 3), (None, 2, 4), (None, 2, 1)],
+    ids=["in chunks", "all at once", "two at a time", "one for all"],
+)
+def test_groups_read_their_own_matrices(config, most_at_once, matrices, monkeypatch):
+    monkeypatch.setattr(xla, "_MOST_AT_ONCE", most_at_once * 48 * 96)
+    x, w = normal(5, 2, 77), random_qarray("int4", (matrices, 40, 77))
+    y = simulate("xla", APPLE, x, w, ids=[1, -1, 0, 99, 1], config=config)
+    for group, matrix in (0, 1), (2, 0), (3, 99), (4, 1):
+        dense = np.asarray(qjax.dequantize(w))[min(matrix, matrices - 1)]
+        assert_parity(y[group], x[group], dense)
 
 
 def temporaries(function, *arguments):
@@ -131,3 +157,69 @@ def test_the_metal_check_sees_what_it_should():
 
     found = foreign_to_metal(product, jax.ShapeDtypeStruct((8, 8), jnp.bfloat16))
     assert len(found) == 3 and {"sine", "i4"} < found
+
+
+def rows(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def with_gradient(x, w, **options):
+    y, pull_back = jax.vjp(lambda x: qjax.qmatmul(x, w, **options), x)
+    return y, pull_back(y)
+
+
+@pytest.mark.parametrize("platform", ["mps", "metal"])
+class TestOnMlx:
+    @pytest.mark.parametrize("config", [None, Config(subgroup_size=64)], ids=str)
+    @pytest.mark.parametrize("m", [1, 300])
+    @pytest.mark.parametrize(("n", "k"), [(576, 576), (8192, 8192), (16385, 4064)])
+    def test_up_to_2_to_the_26_weights_take_no_loop(self, platform, n, k, m, config):
+        product = functools.partial(with_gradient, config=config)
+        work = work_of(platform, product, rows(m, k), weights_like("q5_0", n, k))
+        assert work.trips == 0 and work.operations < 50 and work.largest < 1.01 * n * k
+
+    def test_a_view_and_experts_take_none(self, platform):
+        def products(x, stack, ids):
+            return qjax.qmatmul(x, stack[ids[0, 0]]), qjax.gather_qmatmul(x, stack, ids)
+
+        ids = jax.ShapeDtypeStruct((2, 4), jnp.int32)
+        work = work_of(platform, products, rows(2, 2048), weights_like("q4_k", 64, 768, 2048), ids)
+        assert work.trips == 0 and work.largest == 8 * 768 * 2048
+
+    @pytest.mark.parametrize(
+        "shape", [(8192, 8704 + 32), (262144, 4096), (16, 1 << 24), (64, 4096, 4096)], ids=str
+    )
+    def test_more_weights_take_few_trips_and_no_more_memory(self, platform, shape):
+        x, w = rows(*shape[:-2], 1, shape[-1]), weights_like("q4_0", *shape)
+        work = work_of(platform, qjax.qmatmul, x, w)
+        assert 0 < work.trips <= 2 * w.size / 2**26 and work.largest <= 1.07 * 2**26
+
+    @pytest.mark.parametrize("config", [None, Config(subgroup_size=8)], ids=str)
+    def test_an_export_may_leave_the_rows_open(self, platform, config):
+        product = jax.jit(functools.partial(qjax.qmatmul, config=config))
+        x = rows(*jax.export.symbolic_shape("m, 256"))
+        exported = jax.export.export(product, platforms=[platform, "mtl", "cpu"])(x, W)
+        assert_parity(exported.call(normal(3, 256), W), normal(3, 256), W)
+
+
+@pytest.mark.parametrize("m", [1, 4, 256])
+def test_jax_graft_gets_what_cuda_gets(m):
+    traced = jax.jit(functools.partial(with_gradient, backend="xla")).trace(
+        rows(m, 4096), weights_like("q4_k", 4096, 4096)
+    )
+    on_metal, on_cuda = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("mtl", "cuda"))
+    assert on_metal == on_cuda and "bf16" in on_metal
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_metal_tuning_result_from_the_first_release_holds_but_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("QJAX_CACHE_DIR", str(tmp_path))
+    problem, winner = problem_for("q4_0", 1, 4096, 4096), tuned.Choice("xla", Config(block_n=128))
+    trials = Trial(tuned.Choice("xla", Config()), 2e-3, 0.5), Trial(winner, 1e-3, 0.5)
+    qjax.TuningResult({tuned.key_of(problem, APPLE, None): Search(trials, 1)}).apply()
+    assert select.choose(problem, APPLE, None, None, tuning=True).config.block_n == 128
+
+    (entry,) = tmp_path.rglob("*.json")
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"rival": None}))
+    with pytest.warns(UserWarning, match="earlier default for Metal"):
+        assert select.choose(problem, APPLE, None, None, tuning=True).config.block_n == 128

@@ -14,7 +14,7 @@ from qjax.formats.format import Fields, Format, Terms
 Lookup = Callable[[np.ndarray, jax.Array], jax.Array]
 
 
-def gather(table: np.ndarray, index: jax.Array) -> jax.Array:
+def gather(table: np.ndarray | jax.Array, index: jax.Array) -> jax.Array:
     """The `Lookup` of plain JAX."""
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
 
@@ -93,19 +93,20 @@ def level_of(format: Format, code: jax.Array, lookup: Lookup = gather) -> jax.Ar
         return lookup(np.asarray(format.levels, np.float32), code)
     if format.levels is not None:
         return format.levels(code).astype(jnp.float32)
-    return (code - format.zero).astype(jnp.float32)
+    return (code - format.zero if format.zero else code).astype(jnp.float32)
+
+
+def scaled(level: jax.Array, terms: Terms) -> jax.Array:
+    """The weight that a level stands for. Elementwise."""
+    weight = level if (step := step_of(terms)) is None else step * level
+    return weight if (minimum := minimum_of(terms)) is None else weight - minimum
 
 
 def weight_at(
     format: Format, terms: Terms, place: jax.Array | int, lookup: Lookup = gather
 ) -> jax.Array:
     """The float32 weight at `place`, 0 to 3, in each quad, exact to the bit. Elementwise."""
-    weight = level_of(format, code_at(terms, place), lookup)
-    if (step := step_of(terms)) is not None:
-        weight = step * weight
-    if (minimum := minimum_of(terms)) is not None:
-        weight = weight - minimum
-    return weight
+    return scaled(level_of(format, code_at(terms, place), lookup), terms)
 
 
 def split_quads(terms: Terms) -> tuple[Terms, jax.Array]:

@@ -104,7 +104,9 @@ class Field:
     def items_per_word(self, block_size: int) -> int:
         return block_size // self.span(block_size) // self.words
 
-    def extract(self, word: jax.Array, slot: jax.Array | int, block_size: int) -> jax.Array:
+    def extract(
+        self, word: jax.Array, slot: jax.Array | np.ndarray | int, block_size: int
+    ) -> jax.Array:
         """Item number `slot` of each stored `word`, as `decode` sees it. Elementwise."""
         word = word.astype(jnp.int32)
         if self.items_per_word(block_size) == 1:

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import cast
 
-from qjax.lowering import tuned
+from qjax.lowering import hardware, tuned
 from qjax.lowering.backend import Backend, Device, withdrawal
 from qjax.lowering.tuned import Choice
-from qjax.pallas.problem import Config, Problem
+from qjax.pallas.problem import Config, Problem, given
 
 # In order of preference. Every problem has "xla", so those after it run only by name.
 BACKENDS = ("cpu", "gpu", "xla", "triton", "mosaic", "interpret")
@@ -51,6 +51,16 @@ def _tuned_choice(problem: Problem, device: Device, backend: str | None) -> Choi
         warnings.warn(
             f"qjax uses tuning results that chose {choice.backend} without trying the gpu backend, "
             "which is the default and may be much faster. Tune again to let it compete.",
+            stacklevel=2,
+        )
+    if (
+        found.rival is None
+        and given(found.choice.config)
+        and hardware.identify(device).name == "apple"
+    ):
+        warnings.warn(
+            "qjax uses tuning results that were measured against an earlier default for Metal. "
+            "The present one may be much faster. Tune again to let it compete.",
             stacklevel=2,
         )
     return choice

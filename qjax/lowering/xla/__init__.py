@@ -1,0 +1,123 @@
+"""The product as plain StableHLO, for any device, in the shape that suits its platform.
+
+`steps` multiply x by a chunk of the weight, and `loops` take a step over all chunks. They keep to
+the operations and types that the Metal plugins have.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+
+import jax
+import numpy as np
+
+from qjax.formats.layout import TILE
+from qjax.lowering import hardware
+from qjax.lowering.backend import Device, check_multiple, with_defaults
+from qjax.lowering.tiling import cdiv, check_powers_of_two
+from qjax.lowering.xla import loops, steps
+from qjax.lowering.xla.platforms import platform_of
+from qjax.pallas import shells
+from qjax.pallas.problem import Config, Problem, given
+
+_FEW_ROWS = 4  # Of x. Up to here, decoding again for each row can beat a dot.
+
+# The weight is cut into at least this many chunks. With few rows of x, a chunk is all the memory
+# that a call takes. With many, an accelerator needs large dots, a CPU chunks that stay cached.
+_CHUNKS_FOR_FEW_ROWS, _CHUNKS_ON_CPU, _CHUNKS = 128, 32, 8
+_SMALLEST_CHUNK, _LARGEST_CPU_CHUNK = TILE * 256, 1 << 18
+# Where a trip costs a wait for the host, only memory limits a chunk: 2^26 weights, and padding.
+_MOST_AT_ONCE = (1 << 26) + (1 << 22)
+
+
+def refusal(problem: Problem, device: Device) -> str | None:
+    return None
+
+
+def configure(problem: Problem, device: Device, config: Config) -> Config:
+    weights = max(_chunk_size(problem, device), _SMALLEST_CHUNK)
+    block_size = problem.format.block_size
+    defaults = {
+        "block_n": _even_part(problem.n, weights // problem.k, TILE),
+        "block_k": _even_part(problem.k, weights // TILE, block_size),
+    }
+    if _fuses(problem, device) or config.subgroup_size:
+        defaults["subgroup_size"] = hardware.identify(device).subgroup_size
+    config = with_defaults("xla", config, **defaults)
+    check_multiple("xla", config, "block_n", TILE, "rows are stored in tiles")
+    check_multiple("xla", config, "block_k", block_size, "a block of this format")
+    if config.subgroup_size:
+        check_powers_of_two("xla", config, subgroup_size=(1, 128))
+    return config
+
+
+def _fuses(problem: Problem, device: Device) -> bool:
+    return platform_of(device).fuses and _has_few_rows(problem)
+
+
+def _has_few_rows(problem: Problem) -> bool:
+    known = not jax.export.is_symbolic_dim(problem.m)
+    return known and problem.m <= _FEW_ROWS and not problem.transposed
+
+
+def _chunk_size(problem: Problem, device: Device) -> int:
+    """The most weights in a chunk, by default."""
+    weights, on_cpu = problem.n * problem.k, device.platform == "cpu"
+    if _fuses(problem, device):
+        return weights
+    if platform_of(device).by_operation:
+        return _MOST_AT_ONCE
+    if _has_few_rows(problem):
+        weights //= _CHUNKS_FOR_FEW_ROWS
+    else:
+        weights //= _CHUNKS_ON_CPU if on_cpu else _CHUNKS
+    return min(weights, _LARGEST_CPU_CHUNK) if on_cpu else weights
+
+
+def _even_part(size: int, most: int, unit: int) -> int:
+    """A multiple of `unit`, within `most` if it can be, that covers `size` with little overlap."""
+    parts = cdiv(size // unit, max(1, most // unit))
+    return cdiv(size // unit, parts) * unit
+
+
+def candidates(problem: Problem, device: Device) -> Iterable[Config]:
+    default = configure(problem, device, Config())
+    rows, columns = (given(default)[name] for name in ("block_n", "block_k"))
+    configs = [
+        dataclasses.replace(default, block_n=_even_part(problem.n, most, TILE))
+        for most in (rows, rows * 2, rows // 2, rows * 4, rows // 4)
+    ]
+    if problem.m <= _FEW_ROWS:
+        width = hardware.identify(device).subgroup_size
+        widths = (width, min(2 * width, 128), width // 2)
+        configs += [dataclasses.replace(default, subgroup_size=size) for size in widths]
+    half = _even_part(problem.k, columns // 2, problem.format.block_size)
+    return list(dict.fromkeys([*configs, dataclasses.replace(default, block_k=half)]))
+
+
+def run(
+    problem: Problem,
+    device: Device,
+    config: Config,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Mapping[str, jax.Array],
+) -> jax.Array:
+    platform, sizes = platform_of(device), given(config)
+    chunk = min(sizes["block_n"], problem.n), min(sizes["block_k"], problem.k)
+    narrow = platform.narrow_dots and not config.subgroup_size
+    dtype = shells.operand_dtype(problem) if narrow else np.dtype(np.float32)
+    x, step = shells.prepare(problem, x, dtype), _step(problem, device, config.subgroup_size)
+    if platform.by_operation and chunk == (problem.n, problem.k):
+        together = max(1, _MOST_AT_ONCE // (problem.n * problem.k))
+        return loops.over_matrices(problem, step, together, x, ids, words)
+    return loops.over_chunks(problem, step, chunk, x, ids, words)
+
+
+def _step(problem: Problem, device: Device, width: int | None) -> loops.Step:
+    if platform_of(device).by_operation:
+        return functools.partial(steps.dot_in_few_operations, width=width or 1)
+    if width is None:
+        return steps.dot
+    elementwise = steps.fused_multiply_add if _fuses(problem, device) else steps.multiply_add
+    return functools.partial(elementwise, width=width)
