@@ -91,6 +91,25 @@ def test_groups_read_their_own_matrices(config, most_at_once, matrices, monkeypa
         assert_parity(y[group], x[group], dense)
 
 
+@pytest.mark.parametrize("device", [CPU, APPLE, GRAFT], ids=lambda device: device.platform)
+@pytest.mark.parametrize("config", [None, Config(block_n=16, block_k=32)], ids=str)
+def test_x64_with_codes_that_it_widens(device, config, monkeypatch):
+    monkeypatch.setattr(qjax.formats.registry, "_FORMATS", {})
+    format = qjax.formats.Format(
+        name="pairs",
+        block_size=32,
+        fields=[qjax.formats.Field("which", qjax.formats.packed(byte=0, count=8, bits=1))],
+        decode=lambda f: qjax.formats.Terms(jnp.where(f.which == 1, 0x00020002, 0x02000200)),
+        max_code=2,
+    )
+    raw, x = np.random.default_rng(0).integers(256, size=(48, 2), dtype=np.uint8), normal(8, 64)
+    which = np.unpackbits(raw, axis=1, bitorder="little")[..., np.newaxis]
+    dense = np.where(which, [2, 0, 2, 0], [0, 2, 0, 2]).reshape(48, 64)
+    with jax.enable_x64():
+        w = qjax.from_bytes(raw, format, shape=dense.shape)
+        assert_parity(simulate("xla", device, x, w, config=config, precise=True), x, dense)
+
+
 def temporaries(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
@@ -185,6 +204,18 @@ class TestOnMlx:
         ids = jax.ShapeDtypeStruct((2, 4), jnp.int32)
         work = work_of(platform, products, rows(2, 2048), weights_like("q4_k", 64, 768, 2048), ids)
         assert work.trips == 0 and work.largest == 8 * 768 * 2048
+
+    def test_many_tokens_take_no_more_memory(self, platform):
+        experts, ids = (
+            weights_like("q4_k", 8, 2048, 4096),
+            jax.ShapeDtypeStruct((512, 2), jnp.int32),
+        )
+        work = work_of(platform, qjax.gather_qmatmul, rows(512, 4096), experts, ids)
+        assert work.trips < 8 and work.largest == 2**26
+
+    def test_the_tuner_keeps_to_the_limit(self, platform):
+        configs = xla.candidates(problem_for("q4_k", 1, 128256, 4096), Device(platform))
+        assert 2**25 < max(config.block_n * config.block_k for config in configs) <= 1.07 * 2**26
 
     @pytest.mark.parametrize(
         "shape", [(8192, 8704 + 32), (262144, 4096), (16, 1 << 24), (64, 4096, 4096)], ids=str

@@ -86,6 +86,7 @@ def candidates(problem: Problem, device: Device) -> Iterable[Config]:
     configs = [
         dataclasses.replace(default, block_n=_even_part(problem.n, most, TILE))
         for most in (rows, rows * 2, rows // 2, rows * 4, rows // 4)
+        if most <= rows or not platform_of(device).by_operation  # There, memory is the limit.
     ]
     if problem.m <= _FEW_ROWS:
         width = hardware.identify(device).subgroup_size

@@ -31,6 +31,7 @@ def over_matrices(
 
     if problem.groups <= together:
         return jax.vmap(multiply_group)((x, ids))
+    # In straight-line code, MLX would hold the temporaries of all batches at once.
     return lax.map(multiply_group, (x, ids), batch_size=together)
 
 
@@ -77,7 +78,8 @@ def _loop(
 ) -> jax.Array:
     if count == 1:
         return body(jnp.int32(0), state)
-    return lax.fori_loop(np.int32(0), np.int32(count), body, state)
+    # With jax_enable_x64 the counter is int64, whatever the type of its bounds.
+    return lax.fori_loop(0, count, lambda trip, state: body(jnp.int32(trip), state), state)
 
 
 def _slice(

@@ -120,7 +120,8 @@ def _weights(format: Format, words: Words) -> jax.Array:
 def _weights_by_rows(format: Format, words: Words) -> jax.Array:
     """`[rows, columns]`. Only packed words are transposed, and a quad's bytes need no shift."""
     terms = _terms(format, words, gather, in_tiles=False)
-    low, *higher = (lax.bitcast_convert_type(a, jnp.uint8) for a in jax.tree.leaves(terms.codes))
+    codes = [word.astype(jnp.int32) for word in jax.tree.leaves(terms.codes)]
+    low, *higher = (lax.bitcast_convert_type(word, jnp.uint8) for word in codes)
     # A byte converts to a float in one operation, and takes its zero off there just as exactly.
     code = low.astype(jnp.float32 if format.levels is None and not higher else jnp.int32)
     for place, byte in enumerate(higher, 1):
