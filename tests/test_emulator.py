@@ -597,7 +597,7 @@ def _run_lines(lines, buffer=None, threads=32, **options):
         ("", "add.sat.s32 %r0, %r0, %r0", "unknown instruction or modifier"),
         ("", "mul.ftz.f32 %r0, %r0, %r0", "unknown instruction or modifier"),
         ("", "prmt.b32.f4e %r0, %r0, %r0, %r0", "unknown instruction or modifier"),
-        ("", "mov.u32 %r0, %tid.y", "unknown operand"),
+        ("", "mov.u32 %r0, %clock", "unknown operand"),
         ("", "add.s32 %r0, %r0", "expected 3 operands"),
         ("", "add.s32 %r0, %r0, %h0", "cannot hold"),
     ],
