@@ -10,10 +10,12 @@ import pickle
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 import qjax
 from tests import oracle
+from tests.operands import assert_close, normal
 
 STORED = pathlib.Path(__file__).with_name("stored")
 ROW_BYTES = {"int8": lambda k: 4 + k, "int4": lambda k: 4 + (k + 1) // 2}
@@ -49,6 +51,55 @@ def test_a_checkpoint_of_named_leaves_restores(format):
 def test_a_pickle_opens():
     w = pickle.loads((STORED / "q4_k-v1.pickle").read_bytes())
     np.testing.assert_array_equal(qjax.to_bytes(w), file_bytes("q4_k")[0])
+
+
+STACK_BYTES = np.frombuffer(hashlib.shake_128(b"stack").digest(15 * 36), np.uint8).reshape(15, 36)
+STACK_BYTES = STACK_BYTES & np.uint8(([0xFF, 0x3F] + [0xFF] * 16) * 2)  # Finite scales.
+DENSE = oracle.dequantize(STACK_BYTES, "q4_0").reshape(3, 5, 64)
+X = normal(2, 64)
+
+
+def tree_of(raw, view, transposed_view):
+    stack = qjax.from_bytes(raw, "q4_0", shape=(3, 5, 64))
+    w = qjax.from_bytes(raw[:5], "q4_0", shape=(5, 64))
+    views = {"view": stack[view], "transposed_view": stack[transposed_view].T}
+    return {"matrix": w, "transposed": w.T, "stack": stack, **views}
+
+
+def check_tree(tree):
+    np.testing.assert_array_equal(qjax.dequantize(tree["stack"]), DENSE)
+    assert_close(X @ tree["matrix"].T, X @ DENSE[0].T)
+    assert_close(X @ tree["transposed"], X @ DENSE[0].T)
+    assert_close(X @ tree["transposed_view"], X @ DENSE[1].T)
+    assert_close(X @ tree["view"].T, X @ DENSE[2].T)
+
+
+def test_pickled_views_and_transposes_open_and_pickle_again():
+    tree = pickle.loads((STORED / "weights-v1.pickle").read_bytes())
+    check_tree(tree)
+    check_tree(pickle.loads(pickle.dumps(tree)))
+
+
+def test_a_pickled_structure_config_and_format_open():
+    structure, config, format = pickle.loads((STORED / "structure-v1.pickle").read_bytes())
+    tree = tree_of(STACK_BYTES, 2, 1)
+    check_tree(structure.unflatten(jax.tree.leaves(tree)))
+    assert (config, format) == (qjax.Config(block_n=32), tree["stack"].format)
+
+
+def test_an_orbax_checkpoint_restores():
+    with ocp.StandardCheckpointer() as checkpointer:
+        target = tree_of(np.zeros_like(STACK_BYTES), 0, 0)
+        check_tree(checkpointer.restore(STORED / "orbax-v1", target))
+
+
+def test_an_exported_function_runs():
+    # Of (x, w, view): `x @ w.T + x @ view.T`, and the gradient of the sum of `x @ w.T`.
+    function = jax.export.deserialize(bytearray((STORED / "function-v1.export").read_bytes()))
+    tree = tree_of(STACK_BYTES, 2, 1)
+    y, gradient = function.call(X, tree["matrix"], tree["view"])
+    assert_close(y, X @ (DENSE[0] + DENSE[2]).T)
+    assert_close(gradient, np.ones((2, 5)) @ DENSE[0])
 
 
 def test_a_tuning_result_opens():
