@@ -1,12 +1,14 @@
 """ggml through ctypes: an oracle for the formats, and the peer that qjax is timed against.
 
 `GGML_LIB` names the folder that holds libggml-base and libggml-cpu. `pip install llama-cpp-python`
-builds both for the machine's own CPU, in `llama_cpp/lib`.
+builds both for the machine's own CPU, in `llama_cpp/lib`. conda-forge's llama.cpp has them too,
+and serves as an oracle. A format that it is too old for raises `SkipTest`.
 """
 
 import ctypes
 import functools
 import os
+import unittest
 from collections.abc import Sequence
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -17,7 +19,7 @@ import numpy as np
 MISSING = "needs ggml: set GGML_LIB to the folder that holds libggml-base and libggml-cpu"
 
 _F32 = 0
-_TYPE_IDS = range(43)
+_TYPES, _TYPES_BEFORE_1_0 = 43, 42  # ggml reads past its table if it is asked for a later one.
 _GRAPH_NODES = 8192
 _EXTRA_OFFSET = 320  # Of `ggml_tensor.extra`, which is set only where a repacked kernel exists.
 
@@ -66,6 +68,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
     "quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "quantize_requires_imatrix": (c_bool, c_int),
+    "version": (c_char_p,),
 }
 
 
@@ -101,11 +104,11 @@ def _ggml() -> Any:
 @functools.cache
 def _type(format: str) -> tuple[int, _TypeTraits]:
     """The id and traits of a format, by ggml's own name for it."""
-    for type_id in _TYPE_IDS:
+    for type_id in range(_TYPES_BEFORE_1_0 if _ggml().version().startswith(b"0.") else _TYPES):
         traits = _ggml().get_type_traits(type_id).contents
         if traits.name and traits.name.decode().lower() == format:
             return type_id, traits
-    raise ValueError(f"This ggml has no type named {format!r}.")
+    raise unittest.SkipTest(f"ggml {_ggml().version().decode()} has no type named {format!r}.")
 
 
 def _row_bytes(format: str, k: int) -> int:

@@ -20,7 +20,7 @@ import numpy as np
 from absl import app, flags
 
 import qjax
-from qjax._timing import copies_to_outgrow_cache, format_seconds, take_turns
+from qjax._tuning.timing import copies_to_outgrow_cache, format_seconds, take_turns
 
 _FORMATS = flags.DEFINE_list("formats", ["q4_0", "q4_k"], "Formats of the weights.")
 _M = flags.DEFINE_list("m", ["1", "16", "2048"], "Rows of x.")
@@ -70,7 +70,7 @@ def torch_entry(x: jax.Array, w: qjax.QArray) -> Entry:
         packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
     else:
         device, multiply = "cuda", torch._weight_int4pack_mm
-        pairs = codes[:, ::2] << 4 | codes[:, 1::2]
+        pairs = (codes[:, ::2] << 4) | codes[:, 1::2]
         packed = torch._convert_weight_to_int4pack(pairs.to(device), 8)
     scales = torch.stack([scales, torch.zeros_like(scales)], dim=-1).to(device, torch.bfloat16)
     rows = torch.from_numpy(np.array(x, np.float32)).to(device, torch.bfloat16)

@@ -47,7 +47,7 @@ def _described_h100() -> Iterator[Callable[..., Any]]:
 
     device = dataclasses.replace(H100, local=jax.devices()[0])
     with (
-        mock.patch("qjax._primitive.device_for", return_value=device),
+        mock.patch("qjax._ops.primitive.device_for", return_value=device),
         mock.patch.object(cuda, "_ptx", with_ptxas),
         mock.patch.object(first_use, "_result_of", lambda f, inputs, _: compile_only(f, *inputs)),
     ):

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 import qjax
 from benchmarks import example_kernels
-from qjax._timing import format_seconds, take_turns
+from qjax._tuning.timing import format_seconds, take_turns
 
 # Each grid has 512 blocks.
 CASES = {

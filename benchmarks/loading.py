@@ -18,7 +18,7 @@ import numpy as np
 from absl import app, flags
 
 import qjax
-from qjax._gguf import save
+from qjax._files.gguf import save
 from qjax.formats import registry
 
 _FORMATS = flags.DEFINE_list("formats", None, "Formats to load; by default, all of ggml's.")

@@ -24,7 +24,7 @@ from jax.experimental import pallas as pl
 
 import qjax
 from benchmarks import ggml
-from qjax._timing import copies_to_outgrow_cache, format_seconds, take_turns
+from qjax._tuning.timing import copies_to_outgrow_cache, format_seconds, take_turns
 from qjax.lowering.cpu.machine import cores
 
 GGML_FORMATS = [

@@ -22,7 +22,7 @@ from absl import app, flags
 import qjax
 from examples import llama
 from examples.vocabulary import Vocabulary
-from qjax._timing import take_turns
+from qjax._tuning.timing import take_turns
 from tests import real_model
 
 _KINDS = flags.DEFINE_list("kinds", ["Q4_0", "Q4_K_M"], "As llama-quantize names them.")

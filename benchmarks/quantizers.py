@@ -14,6 +14,7 @@ import unittest
 import jax
 import numpy as np
 from absl import app, flags, logging
+from jax.experimental import pallas as pl
 
 import qjax
 from benchmarks import ggml
@@ -34,7 +35,7 @@ def sources(rows):
     except unittest.SkipTest as reason:
         logging.warning("No real weights: %s", reason)
         return
-    each = -(-rows // len(matrices))
+    each = pl.cdiv(rows, len(matrices))
     real = np.concatenate([w.ravel()[: each * _K].reshape(each, _K) for w in matrices])
     yield np.random.default_rng(0).permutation(real)[:rows].astype(np.float32)
 

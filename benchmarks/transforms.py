@@ -13,7 +13,7 @@ from absl import app, flags
 from jax import lax
 
 import qjax
-from qjax._timing import format_seconds, take_turns
+from qjax._tuning.timing import format_seconds, take_turns
 from qjax.testing import nmse, random_qarray
 
 FORMATS = flags.DEFINE_list("formats", ["q4_0", "q4_k"], "The formats to time.")

@@ -18,9 +18,9 @@ import jax.numpy as jnp
 from absl import app, flags
 
 import qjax
-from qjax._primitive import Request
-from qjax._timing import format_seconds, take_turns
+from qjax._ops.primitive import Request
 from qjax._tuning.result import describe
+from qjax._tuning.timing import format_seconds, take_turns
 from qjax._tuning.workload import Workload
 from qjax.formats import registry
 from qjax.pallas.problem import Problem

@@ -1,33 +1,35 @@
 """Quantized matmul for JAX."""
 
-from qjax import (
-    _operators,  # noqa: F401 (gives QArray its operators)
-    formats,
-    kernels,
-    testing,
-)
-from qjax._experts import gather_qmatmul
-from qjax._explain import explain
-from qjax._gguf.load import load_gguf
-from qjax._gguf.save import save_gguf
-from qjax._options import options
-from qjax._pallas_call import pallas_call
-from qjax._qmatmul import qmatmul
-from qjax._quantize import fake_quantize, quantize
-from qjax._shard import shard
-from qjax._stack import stack
-from qjax._take import take
-from qjax._trees import dequantize_tree, quantize_tree
+from qjax import formats, kernels, testing
+from qjax._files import pickles as _pickles  # noqa: F401
+from qjax._files.gguf.load import Model, load_gguf
+from qjax._files.gguf.save import save_gguf
+from qjax._ops.experts import gather_qmatmul
+from qjax._ops.explain import Explanation, explain
+from qjax._ops.options import options
+from qjax._ops.pallas_call import pallas_call
+from qjax._ops.qmatmul import qmatmul
+from qjax._ops.quantize import fake_quantize, quantize
+from qjax._ops.take import take
+from qjax._ops.trees import dequantize_tree, quantize_tree
 from qjax._tuning.kernel import autotune_kernel
 from qjax._tuning.products import autotune
 from qjax._tuning.result import TuningResult
-from qjax.formats.convert import dequantize, from_bytes, to_bytes
-from qjax.formats.qarray import QArray, is_qarray
+from qjax._tuning.search import Search, Trial
+from qjax.formats.qarray import QArray, TransposedQArray, is_qarray
+from qjax.formats.qarray.convert import dequantize, from_bytes, to_bytes
+from qjax.formats.qarray.shard import shard
+from qjax.formats.qarray.stack import stack
 from qjax.pallas.problem import Config
 
 __all__ = [
     "Config",
+    "Explanation",
+    "Model",
     "QArray",
+    "Search",
+    "TransposedQArray",
+    "Trial",
     "TuningResult",
     "autotune",
     "autotune_kernel",

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from qjax.formats.layout import TILE
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.layout import TILE, stored_shape
+from qjax.formats.qarray.views import is_whole_matrix, leaves_by_field
 from qjax.pallas import matmul
 from qjax.pallas.steps import FloatStep
 
@@ -19,7 +20,7 @@ def block_spec(w: QArray, rows: int, index_map: Callable[..., Any]) -> Any:
 
     `index_map` takes the program ids and returns the number of the block of rows.
     """
-    if w.ndim != 2 or w._structure.indexed_axes or w.shape[0] != w._structure.segment_rows:
+    if not is_whole_matrix(w):
         raise ValueError(
             f"block_spec takes one whole matrix, not a stack, a view or shards, and got {w!r}. "
             "Call vmap or scan over a stack, or shard_map over shards."
@@ -38,7 +39,7 @@ def decode(w_ref: QArray, block: int | jax.Array) -> jax.Array:
 
     `w_ref` is what `block_spec` delivers. The result is transposed, ready for `x @ decode(...)`.
     """
-    format, refs = w_ref.format, w_ref._words
-    rows = TILE * refs[format.fields[0].name].shape[0]
+    format, refs = w_ref.format, leaves_by_field(w_ref)
+    rows = stored_shape(format, refs)[-2]
     words = matmul.load_block(format, refs, 0, rows, block)
     return FloatStep(format).decode(words)

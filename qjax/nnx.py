@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from qjax._qmatmul import qmatmul
-from qjax._trees import Rule, quantize_at
+from qjax._ops.qmatmul import qmatmul
+from qjax._ops.trees import Rule, quantize_at
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
 

@@ -1,5 +1,6 @@
 """Runs a backend as it would run on some device, without that device."""
 
+import dataclasses
 import functools
 import importlib.util
 import shutil
@@ -11,9 +12,10 @@ import pytest
 
 import qjax
 from qjax.formats import registry
-from qjax.formats.layout import TILE, tiles_for
-from qjax.formats.qarray import QArray, Structure, stored_matrices
-from qjax.lowering import select
+from qjax.formats.qarray.convert import placeholder
+from qjax.formats.qarray.layout import TILE
+from qjax.formats.qarray.views import stored_matrices
+from qjax.lowering import select, xla
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Problem
 from qjax.testing import HARD_INPUTS
@@ -70,30 +72,20 @@ def problem_for(format, m, n, k, *, matrices=1, groups=1, dtype=jnp.bfloat16, **
 
 def weights_like(format, *shape):
     """A QArray `[..., N, K]` of shapes alone."""
-    *leading, n, k = shape
-    format = registry.get(format)
-    blocks = k // format.block_size
-    words = {
-        field.name: jax.ShapeDtypeStruct(
-            (*leading, tiles_for(n), field.words * (1 if field.per_row else blocks), TILE),
-            field.dtype,
-        )
-        for field in format.fields
-    }
-    return QArray(Structure(format, n, 0), words)
+    return placeholder(registry.get(format), shape)
 
 
 def _product(backend, problem, device, config, *operands):
     if backend == "triton":
         from qjax.lowering import triton_shell
 
-        return triton_shell.product(problem, config, *operands, interpret=True)
+        return triton_shell.multiply(problem, config, *operands, interpret=True)
     if backend == "mosaic" and not problem.transposed:
         from qjax.lowering import mosaic_shell
 
         params = mosaic_shell.plgpu.InterpretGPUParams(detect_races=True, on_race="raise")
-        return mosaic_shell.product(problem, config, *operands, interpret=params)
-    return select.load(backend).run(problem, device, config, *operands)
+        return mosaic_shell.multiply(problem, config, *operands, interpret=params)
+    return select.load(backend).plan(problem, device, config).run(*operands)
 
 
 # These programs are large and run once, so LLVM's optimizations would cost more than they save.
@@ -120,7 +112,17 @@ def simulate(backend, device, x, w, ids=None, config=None, **options):
     )
     padding = stored[not problem.transposed] - groups.shape[2]
     groups = np.pad(groups, ((0, 0), (0, 0), (0, padding)))
-    config = select.choose(problem, device, backend, config).config
+    config = select.plan(problem, device, backend, config).config
     y = _compiled_product(backend, problem, device, config, groups, np.int32(ids or [0]), words)
     y = np.asarray(y)[..., : k if problem.transposed else n]
     return y[0] if ids is None else y
+
+
+def intercept_xla(monkeypatch, change):
+    """Has the xla backend give `change(config, y)` in place of each product y."""
+
+    def plan(*arguments, original=xla.plan):
+        made = original(*arguments)
+        return dataclasses.replace(made, run=lambda *args: change(made.config, made.run(*args)))
+
+    monkeypatch.setattr(xla, "plan", plan)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 import qjax
-from qjax._primitive import products_in
+from qjax._ops.primitive import products_in
 from qjax.testing import nmse, random_qarray
 
 

@@ -1,6 +1,8 @@
 """The docs' examples run, and the package keeps to its own design."""
 
+import inspect
 import re
+import typing
 from pathlib import Path
 
 import jax
@@ -47,13 +49,25 @@ def test_formats_name_no_device():
     assert mentions(pattern, "formats") == []
 
 
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("formats", "formats"),
-        ("pallas", "formats|pallas"),
-        ("lowering", "formats|pallas|lowering|_jax_private"),
-    ],
-)
-def test_imports_point_one_way(folder, allowed):
-    assert mentions(rf"^\s*(?:from|import) qjax(?:\.| import )(?!{allowed})\w+", folder) == []
+LAYERS = ["formats", "pallas", "lowering", "_ops", "_files", "_tuning", "_cli"]
+
+
+@pytest.mark.parametrize("folder", LAYERS[:-1])
+def test_imports_point_one_way(folder):
+    allowed = ["_compat", *LAYERS[: LAYERS.index(folder) + 1], *["testing"] * (folder == "_tuning")]
+    pattern = rf"^\s*(?:from|import) qjax(?:\.| import )(?!{'|'.join(allowed)})\w+"
+    assert mentions(pattern, "_cli")
+    assert mentions(pattern, folder) == []
+
+
+def test_only_its_own_package_reads_a_qarrays_leaves():
+    found = mentions(r"\._(?:words|structure|index)\b|import .*\bStructure\b", "")
+    assert found and [place for place in found if "formats/qarray/" not in place] == []
+
+
+def test_the_types_that_public_functions_return_are_public():
+    functions = [getattr(qjax, name) for name in qjax.__all__] + [qjax.QArray.T.fget]
+    returned = [typing.get_type_hints(f).get("return") for f in functions if inspect.isfunction(f)]
+    classes = {typing.get_origin(type) or type for type in returned}
+    names = {c.__name__ for c in classes if getattr(c, "__module__", "").startswith("qjax")}
+    assert {"Explanation", "Model", "Search", "TransposedQArray"} <= names <= set(qjax.__all__)

@@ -15,7 +15,7 @@ import pytest
 
 import qjax
 from tests import oracle
-from tests.operands import assert_close, normal
+from tests.operands import assert_close, normal, output_of, start_python
 
 STORED = pathlib.Path(__file__).with_name("stored")
 ROW_BYTES = {"int8": lambda k: 4 + k, "int4": lambda k: 4 + (k + 1) // 2}
@@ -85,6 +85,17 @@ def test_a_pickled_structure_config_and_format_open():
     tree = tree_of(STACK_BYTES, 2, 1)
     check_tree(structure.unflatten(jax.tree.leaves(tree)))
     assert (config, format) == (qjax.Config(block_n=32), tree["stack"].format)
+
+
+def test_pickled_functions_classes_and_results_open_in_a_process_without_qjax():
+    code = f"""
+import pickle, pkgutil
+names, explanation, tuning = pickle.load(open({str(STORED / "names-v1.pickle")!r}, "rb"))
+assert all(pkgutil.resolve_name(":".join(name)) is found for name, found in names.items())
+print(len(names), explanation, tuning)
+"""
+    printed = output_of(start_python("-c", code))
+    assert printed.startswith("40 ") and "xla" in printed and "block_n=48" in printed
 
 
 def test_an_orbax_checkpoint_restores():

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from absl import flags
 from absl.flags import argparse_flags
 
-from qjax._table import printable
+from qjax._tuning.table import printable
 
 _COMMANDS = {
     "bench": "time qmatmul on this machine, beside dense matmul",

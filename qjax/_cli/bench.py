@@ -11,10 +11,10 @@ import numpy as np
 from tqdm import tqdm
 
 import qjax
-from qjax import _timing
 from qjax._cli.common import ACTIVATIONS, add_activations, by_kind, machine, positive
-from qjax._gguf.load import mapped
-from qjax._table import format_table
+from qjax._files.gguf.load import mapped
+from qjax._tuning import timing
+from qjax._tuning.table import format_table
 from qjax.formats import registry
 from qjax.lowering import select
 
@@ -98,7 +98,7 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
     dense = qjax.dequantize(w)
     checked = np.unique(np.linspace(0, n - 1, _CHECKED_ROWS).astype(int))
     checked_weights = np.asarray(dense)[checked]
-    copies, dense_copies = map(_timing.cold_copies, (w, dense.astype(arguments.dtype)))
+    copies, dense_copies = map(timing.cold_copies, (w, dense.astype(arguments.dtype)))
     for m in arguments.m:
         x = jnp.asarray(np.random.default_rng(m).standard_normal((m, k)).astype(arguments.dtype))
         options = {
@@ -110,7 +110,7 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
             for mode in options
         }
         calls["dense"] = _call(_dense_product(m, n, k, arguments.dtype), x, dense_copies)
-        timings = _timing.take_turns(calls, rounds=_ROUNDS)
+        timings = timing.take_turns(calls, rounds=_ROUNDS)
         for mode in options:
             try:
                 y = jnp.asarray(np.asarray(calls[mode]())[:, checked])
@@ -125,7 +125,7 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
                 qjax.explain(x, w, **options[mode]).backend,
                 str(m),
                 "WRONG" if error is None else f"{error:.0e}",
-                _timing.format_seconds(seconds),
+                timing.format_seconds(seconds),
                 f"{w.nbytes / seconds / 1e9:.1f}",
                 f"{2 * m * n * k / seconds / 1e9:.1f}",
                 f"{timings['dense'].seconds / seconds:.2f}x",
@@ -137,7 +137,7 @@ def _dense_product(m: int, n: int, k: int, dtype: str) -> Callable[..., jax.Arra
     """The faster way to write it. On a CPU, XLA runs `x @ w.T` very slowly for one row."""
     forms = jax.jit(lambda x, w: jnp.matmul(x, w.T)), jax.jit(lambda x, w: jnp.matmul(w, x.T).T)
     x, w = (jax.device_put(np.ones((rows, k), dtype)) for rows in (m, n))
-    timings = _timing.take_turns({form: functools.partial(form, x, w) for form in forms}, rounds=3)
+    timings = timing.take_turns({form: functools.partial(form, x, w) for form in forms}, rounds=3)
     return min(forms, key=lambda form: timings[form].seconds)
 
 

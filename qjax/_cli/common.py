@@ -5,10 +5,10 @@ import collections
 
 import jax
 
-from qjax._explain import describe_device, describe_target, where_jit_runs
-from qjax._gguf import tensor_types
-from qjax._gguf.header import Entry
-from qjax._gguf.load import Model
+from qjax._files.gguf import tensor_types
+from qjax._files.gguf.header import Entry
+from qjax._files.gguf.load import Model
+from qjax._ops.explain import describe_device, describe_target, where_jit_runs
 from qjax.formats.format import Format
 from qjax.lowering import tuned
 

@@ -6,10 +6,10 @@ import math
 import reprlib
 from collections.abc import Sequence
 
-from qjax._gguf import tensor_types
-from qjax._gguf.header import Entry
-from qjax._gguf.load import load_gguf
-from qjax._table import format_table, printable
+from qjax._files.gguf import tensor_types
+from qjax._files.gguf.header import Entry
+from qjax._files.gguf.load import load_gguf
+from qjax._tuning.table import format_table, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from qjax._gguf import save, tensor_types
-from qjax._gguf.header import Entry
-from qjax._gguf.importance import read_importance
-from qjax._gguf.load import load_gguf, mapped
-from qjax._quantize import quantize
-from qjax._table import printable
-from qjax.formats import layout, registry
-from qjax.formats.convert import dequantize, from_bytes
+from qjax._files.gguf import save, tensor_types
+from qjax._files.gguf.header import Entry
+from qjax._files.gguf.importance import read_importance
+from qjax._files.gguf.load import load_gguf, mapped
+from qjax._ops.quantize import quantize
+from qjax._tuning.table import printable
+from qjax.formats import registry
 from qjax.formats.format import Format
+from qjax.formats.qarray import layout
+from qjax.formats.qarray.convert import dequantize, from_bytes
 
 # What llama.cpp uses for rows that are not whole blocks. Its last resort is f16.
 _FALLBACKS = {
@@ -160,11 +161,11 @@ def _pieces(
     """Runs of a tensor's rows, each with the one importance that holds for all of it."""
     parts = [None] if importance is None else list(importance)
     rows = math.prod(entry.shape[:-1]) // len(parts)
-    step = max(1, _PIECE_WEIGHTS // (entry.shape[-1] * layout.TILE)) * layout.TILE
+    at_once = max(1, _PIECE_WEIGHTS // (entry.shape[-1] * layout.TILE)) * layout.TILE
     for number, part in enumerate(parts):
         end = (number + 1) * rows
-        for start in range(number * rows, end, step):
-            yield slice(start, min(start + step, end)), part
+        for start in range(number * rows, end, at_once):
+            yield slice(start, min(start + at_once, end)), part
 
 
 def _plan_quantized(

@@ -8,15 +8,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 import qjax
 from qjax._cli.common import ACTIVATIONS, add_activations, by_kind
-from qjax._table import printable
+from qjax._tuning.table import printable
 from qjax.formats.format import Format
-from qjax.formats.layout import TILE, tiles_for
-from qjax.formats.qarray import QArray, Structure
+from qjax.formats.qarray import QArray
+from qjax.formats.qarray.convert import placeholder
 from qjax.lowering import select, tuned
 
 
@@ -71,16 +70,7 @@ def tune(arguments: argparse.Namespace) -> qjax.TuningResult:
 def _placeholder(format: Format, shape: tuple[int, ...]) -> QArray:
     """A matrix or a stack of experts that has a shape and no contents."""
     *leading, n, k = shape
-    stack = (math.prod(leading),) if leading else ()
-    blocks = -(-k // format.block_size)
-    words = {
-        field.name: jax.ShapeDtypeStruct(
-            (*stack, tiles_for(n), field.words * (1 if field.per_row else blocks), TILE),
-            field.dtype,
-        )
-        for field in format.fields
-    }
-    return QArray(Structure(format, n, -k % format.block_size), words)
+    return placeholder(format, (math.prod(leading), n, k) if leading else (n, k))
 
 
 def _experts_used(metadata: Mapping[str, Any]) -> int:

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from qjax._timing import cold_copies
 from qjax._tuning.arguments import split_arrays
 from qjax._tuning.search import Candidate, Search, check_budget, search
+from qjax._tuning.timing import cold_copies
 from qjax.testing._parity import assert_alike
 
 

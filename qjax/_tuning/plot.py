@@ -3,10 +3,12 @@
 import os
 from typing import Any
 
-from qjax._table import printable
-from qjax._timing import format_seconds
+from jax.experimental import pallas as pl
+
 from qjax._tuning.result import TuningResult, describe
 from qjax._tuning.search import Search
+from qjax._tuning.table import printable
+from qjax._tuning.timing import format_seconds
 
 try:
     from matplotlib.axes import Axes
@@ -29,7 +31,7 @@ def check_extension(path: str) -> None:
 def draw(result: TuningResult, path: str) -> None:
     searches = {key: found for key, found in result.searches.items() if found.trials}
     columns = max(1, min(_COLUMNS, len(searches)))
-    rows = max(1, -(-len(searches) // columns))
+    rows = max(1, pl.cdiv(len(searches), columns))
     bars = max((len(found.trials) for found in searches.values()), default=0)
     figure = Figure(figsize=(8 * columns, rows * (1 + _BAR_INCHES * bars)), layout="constrained")
     for panel, (key, found) in enumerate(searches.items(), 1):

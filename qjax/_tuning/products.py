@@ -11,18 +11,18 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from qjax._explain import describe_device, where_jit_runs
-from qjax._primitive import Request, is_empty, products_in
+from qjax._ops.explain import describe_device, where_jit_runs
+from qjax._ops.primitive import Request, is_empty, products_in
 from qjax._tuning.arguments import split_arrays
 from qjax._tuning.result import TuningResult
 from qjax._tuning.search import Search, check_budget, search
 from qjax._tuning.workload import Workload, matrix_bytes
 from qjax.lowering import select
-from qjax.lowering.backend import Device
+from qjax.lowering.backend import Device, Plan
 from qjax.lowering.tuned import Choice, Key, key_of
 from qjax.pallas.problem import Config, Problem, given
 
-Product = tuple[Request, Problem]
+_Call = tuple[Request, Problem]
 
 
 def autotune(
@@ -86,15 +86,15 @@ def autotune(
     return result
 
 
-def _least_weight_bytes(products: Sequence[Product]) -> int:
+def _least_weight_bytes(products: Sequence[_Call]) -> int:
     """Counts weights that are hidden in closures: calls read a matrix each, or share a stack."""
     calls = collections.Counter(problem for _, problem in products if not problem.transposed)
     return sum(max(count, p.matrices) * matrix_bytes(p) for p, count in calls.items())
 
 
-def _distinct(products: Sequence[Product], device: Device) -> dict[Key, Product]:
+def _distinct(products: Sequence[_Call], device: Device) -> dict[Key, _Call]:
     """One product for each key that is open to tuning, those that read the most weights first."""
-    found: dict[Key, Product] = {}
+    found: dict[Key, _Call] = {}
     reads: collections.Counter[Key] = collections.Counter()
     for request, problem in products:
         if request.config is None and request.backend != "interpret":
@@ -106,10 +106,10 @@ def _distinct(products: Sequence[Product], device: Device) -> dict[Key, Product]
 
 def _choices(problem: Problem, device: Device, backend: str | None) -> list[Choice]:
     """The default, and then each valid choice that differs from those before it."""
-    default = select.choose(problem, device, backend, None).backend
+    default = select.plan(problem, device, backend, None).backend
 
     def offers(name: str) -> Iterator[Choice]:
-        if backend in (None, name) and not select.load(name).refusal(problem, device):
+        if backend in (None, name) and not select.refusal(name, problem, device):
             for config in Config(), *select.load(name).candidates(problem, device):
                 yield Choice(name, config)
 
@@ -117,17 +117,17 @@ def _choices(problem: Problem, device: Device, backend: str | None) -> list[Choi
     kernels = [offers(name) for name in select.BACKENDS if name not in ("xla", "interpret")]
     turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*kernels)))
     plain = itertools.islice(offers("xla"), None if default == "xla" else 1)
-    distinct: dict[Choice, Choice] = {}
+    distinct: dict[Plan, Choice] = {}
     for choice in Choice(default, Config()), *turns, *plain:
         try:
-            complete = select.choose(problem, device, choice.backend, choice.config)
+            complete = select.plan(problem, device, choice.backend, choice.config)
         except ValueError:
             continue
         distinct.setdefault(complete, _changes_only(complete, problem, device))
     return list(distinct.values())
 
 
-def _changes_only(complete: Choice, problem: Problem, device: Device) -> Choice:
+def _changes_only(complete: Plan, problem: Problem, device: Device) -> Choice:
     """`complete`, leaving open each field that the backend would fill in the same way.
 
     That reads better, and suits the other sizes of M that share the result.
@@ -136,6 +136,6 @@ def _changes_only(complete: Choice, problem: Problem, device: Device) -> Choice:
     for name in given(config):
         shorter = dataclasses.replace(config, **{name: None})
         with contextlib.suppress(ValueError):
-            if select.choose(problem, device, complete.backend, shorter) == complete:
+            if select.plan(problem, device, complete.backend, shorter) == complete:
                 config = shorter
     return Choice(complete.backend, config)

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qjax._options import retrace_for_new_tuning
-from qjax._table import format_table, printable
-from qjax._timing import format_seconds
+from qjax._ops.options import retrace_for_new_tuning
 from qjax._tuning.search import Search, Trial
+from qjax._tuning.table import format_table, printable
+from qjax._tuning.timing import format_seconds
 from qjax.lowering import tuned
 from qjax.lowering.tuned import Choice, Entry, Key
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
-from qjax._primitive import Request, product
-from qjax._timing import CACHE_BYTES
-from qjax.formats.convert import dequantize
-from qjax.formats.layout import TILE, aligned_empty
-from qjax.formats.qarray import stored_matrices
+from qjax._ops.primitive import Request, product
+from qjax._tuning.timing import CACHE_BYTES
+from qjax.formats.qarray.convert import dequantize
+from qjax.formats.qarray.layout import TILE, aligned_empty
+from qjax.formats.qarray.views import stored_matrices
 from qjax.lowering.tuned import Choice
 from qjax.pallas.problem import Problem
 from qjax.testing import assert_parity, random_qarray
@@ -50,12 +51,12 @@ class Workload:
         self._x = jax.device_put(np.resize(self._rows, (groups, m, width)))
 
         used = min(problem.matrices, groups)
-        copies = max(used, -(-min(footprint, CACHE_BYTES) // matrix_bytes(problem)))
+        copies = max(used, pl.cdiv(min(footprint, CACHE_BYTES), matrix_bytes(problem)))
         w = random_qarray(problem.format, (_W_PERIOD, k))
         self._dense = np.asarray(dequantize(w))
-        self._words = [_repeat(a, copies, n // TILE) for a in stored_matrices(w).values()]
+        self._stacks = [_repeat(a, copies, n // TILE) for a in stored_matrices(w).values()]
 
-        calls = -(-copies // (self.repeats * used))
+        calls = pl.cdiv(copies, self.repeats * used)
         first = np.arange(calls * self.repeats).reshape(calls, self.repeats, 1) * used
         ids = (first + np.arange(groups) * used // groups) % copies
         self._ids = itertools.cycle(jax.device_put(list(ids.astype(np.int32))))
@@ -65,9 +66,9 @@ class Workload:
 
         @jax.jit
         def run(x: jax.Array, ids: jax.Array, words: list[jax.Array]) -> jax.Array:
-            return lax.map(lambda step: product(x, step, *words, request=request), ids)
+            return lax.map(lambda chosen: product(x, chosen, *words, request=request), ids)
 
-        return lambda: run(self._x, next(self._ids), self._words)
+        return lambda: run(self._x, next(self._ids), self._stacks)
 
     def check(self, result: jax.Array) -> None:
         """Raises unless the first product of a call is right in every element."""

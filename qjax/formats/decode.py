@@ -1,6 +1,9 @@
 """From stored words to terms, and from terms to weights: the decode that every backend shares."""
 
+import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +25,7 @@ def gather(table: np.ndarray | jax.Array, index: jax.Array) -> jax.Array:
 def decode(
     format: Format, values: Mapping[str, jax.Array], quad: jax.Array, lookup: Lookup = gather
 ) -> Terms:
-    """The terms at some quads, given each field's `Field.extract` there. Elementwise."""
+    """Calls the declaration's decode on each field's items at some quads. Elementwise."""
 
     def read_codebook(index: jax.Array) -> jax.Array:
         if format.codebook is None:
@@ -34,54 +37,101 @@ def decode(
     return terms._replace(codes=terms.codes[0]) if is_one_word else terms
 
 
+def terms_at(
+    format: Format,
+    read: Callable[[Field], jax.Array],
+    number: Callable[[int, int], Any],
+    lookup: Lookup = gather,
+) -> Terms:
+    """The terms at some quads: the one way from stored words to terms.
+
+    It is elementwise, so the caller chooses which quad each element is, by two functions.
+
+    Args:
+      read: gives the word of a field that holds each quad's item.
+      number: given `(part, whole)`, says in which run of `part` quads each quad lies, counted from
+        the start of its run of `whole` quads.
+    """
+    size, values = format.block_size, {}
+    for field in format.fields:
+        item, word = field.quads_per_item(size), field.quads_per_word(size)
+        slot = number(item, word) if word > item else 0
+        values[field.name] = field.extract(read(field), slot, size)
+    return decode(format, values, jnp.asarray(number(1, size // QUAD), jnp.int32), lookup)
+
+
 def decode_blocks(format: Format, words: Mapping[str, jax.Array], lookup: Lookup = gather) -> Terms:
     """The terms of whole blocks, from each field's words `[..., field.words, rows]`.
 
     The terms broadcast to `[..., groups, quads in a group, rows]`.
     """
-    groups, quads = format.block_size // format.group_size, format.group_size // QUAD
-    values = {field.name: _spread(format, field, words[field.name]) for field in format.fields}
-    rank = next(iter(values.values())).ndim
-    quad = lax.iota(jnp.int32, groups * quads).reshape((1,) * (rank - 3) + (groups, quads, 1))
-    return decode(format, values, quad, lookup)
+    block, group = format.block_size // QUAD, format.group_size // QUAD
+    outer = (1,) * (next(iter(words.values())).ndim - 2)
 
+    def spread(runs: jax.Array, quads: int) -> jax.Array:
+        """`[..., runs of so many quads, rows]` as `[..., groups or 1, quads or 1, rows]`."""
+        *batch, count, rows = runs.shape
+        axes = block // group if quads < block else 1, group if quads < group else 1
+        if count < math.prod(axes):
+            repeated = (*batch, count, math.prod(axes) // count, rows)
+            runs = jnp.broadcast_to(lax.expand_dims(runs, [-2]), repeated)
+        return runs.reshape(*batch, *axes, rows)
 
-def _spread(format: Format, field: Field, words: jax.Array) -> jax.Array:
-    """A field's items as `[..., groups or 1, quads or 1, rows]`."""
-    *batch, _, rows = words.shape
-    slots = (1,) * (len(batch) + 1) + (field.items_per_word(format.block_size), 1)
-    slot = lax.broadcasted_iota(jnp.int32, slots, len(batch) + 1)
-    items = field.extract(lax.expand_dims(words, [-2]), slot, format.block_size)
+    def read(field: Field) -> jax.Array:
+        return spread(words[field.name], field.quads_per_word(format.block_size))
 
-    span = field.span(format.block_size)
-    groups = 1 if span == format.block_size else format.block_size // format.group_size
-    quads = 1 if span >= format.group_size else format.group_size // QUAD
-    count = format.block_size // span
-    items = items.reshape(*batch, count, 1, rows)
-    items = jnp.broadcast_to(items, (*batch, count, groups * quads // count, rows))
-    return items.reshape(*batch, groups, quads, rows)
+    def number(part: int, whole: int) -> jax.Array:
+        numbers = lax.broadcasted_iota(jnp.int32, (block // whole, whole // part), 1)
+        return spread(numbers.reshape(*outer, -1, 1), part)
+
+    return terms_at(format, read, number, lookup)
 
 
 def code_at(terms: Terms, place: jax.Array | int) -> jax.Array:
     """The code of the weight at `place`, 0 to 3, in each quad. Elementwise."""
     low, *higher = terms.codes if isinstance(terms.codes, tuple) else (terms.codes,)
-    code = low >> 8 * place & 0xFF
+    code = (low >> (8 * place)) & 0xFF
     for byte, word in enumerate(higher, 1):
-        code |= (word >> 8 * place & 0xFF) << 8 * byte
+        code |= ((word >> (8 * place)) & 0xFF) << (8 * byte)
     return code
 
 
-def step_of(terms: Terms) -> jax.Array | None:
-    """`scale * sub`: the distance between neighbouring levels."""
-    return _product(terms.scale, terms.sub)
+class Scales(NamedTuple):
+    """What turns levels into weights. Either may be None.
+
+    Attributes:
+      delta: `scale * sub`, the distance between neighbouring levels.
+      minimum: `min_scale * submin`.
+    """
+
+    delta: jax.Array | None = None
+    minimum: jax.Array | None = None
+
+    @classmethod
+    def of(cls, terms: Terms) -> "Scales":
+        return cls(_times(terms.scale, terms.sub), _times(terms.min_scale, terms.submin))
+
+    def apply(
+        self,
+        levels: jax.Array,
+        *,
+        ones: jax.Array | None = None,
+        onto: jax.Array | None = None,
+        times: Callable[[jax.Array, jax.Array], jax.Array] = operator.mul,
+    ) -> jax.Array:
+        """`delta * levels - minimum`, added `onto` a total if there is one.
+
+        That is linear, so it holds for dots too. Given the dot of x with each group's `levels` and
+        with `ones`, and a `times` that sums over the groups, it gives the dot with the weights.
+        """
+        result = levels if self.delta is None else times(self.delta, levels)
+        result = result if onto is None else onto + result
+        if self.minimum is None:
+            return result
+        return result - (self.minimum if ones is None else times(self.minimum, ones))
 
 
-def minimum_of(terms: Terms) -> jax.Array | None:
-    """`min_scale * submin`: what is subtracted from each weight."""
-    return _product(terms.min_scale, terms.submin)
-
-
-def _product(scale: jax.Array | None, factor: jax.Array | None) -> jax.Array | None:
+def _times(scale: jax.Array | None, factor: jax.Array | None) -> jax.Array | None:
     if factor is None:
         return scale
     return factor.astype(jnp.float32) if scale is None else scale * factor.astype(jnp.float32)
@@ -96,17 +146,11 @@ def level_of(format: Format, code: jax.Array, lookup: Lookup = gather) -> jax.Ar
     return (code - format.zero if format.zero else code).astype(jnp.float32)
 
 
-def scaled(level: jax.Array, terms: Terms) -> jax.Array:
-    """The weight that a level stands for. Elementwise."""
-    weight = level if (step := step_of(terms)) is None else step * level
-    return weight if (minimum := minimum_of(terms)) is None else weight - minimum
-
-
 def weight_at(
     format: Format, terms: Terms, place: jax.Array | int, lookup: Lookup = gather
 ) -> jax.Array:
     """The float32 weight at `place`, 0 to 3, in each quad, exact to the bit. Elementwise."""
-    return scaled(level_of(format, code_at(terms, place), lookup), terms)
+    return Scales.of(terms).apply(level_of(format, code_at(terms, place), lookup))
 
 
 def split_quads(terms: Terms) -> tuple[Terms, jax.Array]:

@@ -101,18 +101,21 @@ class Field:
         """How many weights one unpacked item covers. Per-weight values unpack a quad at once."""
         return max(QUAD, block_size // self.count)
 
-    def items_per_word(self, block_size: int) -> int:
-        return block_size // self.span(block_size) // self.words
+    def quads_per_item(self, block_size: int) -> int:
+        return self.span(block_size) // QUAD
+
+    def quads_per_word(self, block_size: int) -> int:
+        return block_size // QUAD // self.words
 
     def extract(
         self, word: jax.Array, slot: jax.Array | np.ndarray | int, block_size: int
     ) -> jax.Array:
         """Item number `slot` of each stored `word`, as `decode` sees it. Elementwise."""
         word = word.astype(jnp.int32)
-        if self.items_per_word(block_size) == 1:
+        if self.quads_per_word(block_size) == self.quads_per_item(block_size):
             return word
         mask = (2**self.bits - 1) * (EACH_BYTE if self.count == block_size else 1)
-        return word >> slot * self.bits & mask
+        return (word >> (slot * self.bits)) & mask
 
     def shifts(self, block_size: int) -> np.ndarray:
         """Where in its word each of the word's values starts."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
 
 from qjax.formats.field import QUAD, Field
 
@@ -191,7 +192,7 @@ class Format:
 
     def row_bytes(self, k: int) -> int:
         """The size in a file of a row of `k` weights."""
-        return self.header_bytes - (-k * self.block_bytes // self.block_size)
+        return self.header_bytes + pl.cdiv(k * self.block_bytes, self.block_size)
 
     @functools.cached_property
     def _term_spans(self) -> dict[str, int]:

@@ -26,7 +26,7 @@ def _points(grid: Any) -> np.ndarray:
 def _codebook(grid: Any) -> np.ndarray:
     points = np.searchsorted(grid.grid_map, _points(grid))
     place = np.arange(points.shape[-1])
-    return (points << place % 4 * 8 + place // 4 * 4).sum(axis=1).astype(np.int32)
+    return (points << (place % 4 * 8 + place // 4 * 4)).sum(axis=1).astype(np.int32)
 
 
 def _search(
@@ -51,7 +51,7 @@ def _signed_levels(magnitudes: tuple[float, ...]) -> tuple[float, ...]:
 
 
 def _point_of_eight(f: Fields, index: jax.Array) -> jax.Array:
-    return f.lookup(index) >> (f.quad & 1) * 4 & 0x0F * EACH_BYTE
+    return (f.lookup(index) >> ((f.quad & 1) * 4)) & (0x0F * EACH_BYTE)
 
 
 _D = Field("d", packed(byte=0, bits=16))
@@ -62,7 +62,7 @@ _IQ2_LEVELS = _signed_levels(quants.IQ2_XXS.grid_map)
 
 
 def _decode_iq2(f: Fields, index: jax.Array) -> Terms:
-    return Terms(_point_of_eight(f, index) | f.signs << 3, float16(f.d) * 0.125, 2 * f.sub + 1)
+    return Terms(_point_of_eight(f, index) | (f.signs << 3), float16(f.d) * 0.125, 2 * f.sub + 1)
 
 
 IQ2_XXS = Format(
@@ -99,7 +99,7 @@ IQ2_XS = Format(
         EvenSigns("signs", _IQ2_XS_ENTRIES[:, 9:]),
         Field("sub", packed(byte=66, count=16, bits=4)),
     ),
-    decode=lambda f: _decode_iq2(f, f.index | f.index_high << 8),
+    decode=lambda f: _decode_iq2(f, f.index | (f.index_high << 8)),
     max_code=15,
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_XS),
@@ -122,7 +122,7 @@ IQ2_S = Format(
         Field("index_high", packed(byte=66, count=32, bits=2)),
         Field("sub", packed(byte=74, count=16, bits=4)),
     ),
-    decode=lambda f: _decode_iq2(f, f.index | f.index_high << 8),
+    decode=lambda f: _decode_iq2(f, f.index | (f.index_high << 8)),
     max_code=15,
     levels=_IQ2_LEVELS,
     codebook=_codebook(quants.IQ2_S),
@@ -144,7 +144,7 @@ IQ3_XXS = Format(
         EvenSigns("signs", bits_from(528 + 32 * _GROUP + 7 * _EIGHT, 7)),
         Field("sub", bits_from(556 + 32 * _GROUP, 4)),
     ),
-    decode=lambda f: Terms(f.lookup(f.index) | f.signs << 3, float16(f.d) * 0.25, 2 * f.sub + 1),
+    decode=lambda f: Terms(f.lookup(f.index) | (f.signs << 3), float16(f.d) * 0.25, 2 * f.sub + 1),
     max_code=15,
     levels=_signed_levels(quants.IQ3_XXS.grid_map),
     codebook=_codebook(quants.IQ3_XXS),
@@ -168,7 +168,7 @@ IQ3_S = Format(
         Field("sub", packed(byte=106, count=8, bits=4)),
     ),
     decode=lambda f: Terms(
-        f.lookup(f.index | f.index_high << 8) | f.signs << 3, float16(f.d), 2 * f.sub + 1
+        f.lookup(f.index | (f.index_high << 8)) | (f.signs << 3), float16(f.d), 2 * f.sub + 1
     ),
     max_code=15,
     levels=_signed_levels(quants.IQ3_S.grid_map),
@@ -181,9 +181,9 @@ IQ3_S = Format(
 
 def _decode_iq1(f: Fields) -> Terms:
     """Points of -1, 0 and 1, all moved up or down by an eighth: counted here in eighths."""
-    point = _point_of_eight(f, f.index | f.index_high << 8)
-    up = (f.down - 1) & 2 * EACH_BYTE
-    return Terms(point << 3 | up, float16(f.d) * 0.125, 2 * f.sub + 1)
+    point = _point_of_eight(f, f.index | (f.index_high << 8))
+    up = (f.down - 1) & (2 * EACH_BYTE)
+    return Terms((point << 3) | up, float16(f.d) * 0.125, 2 * f.sub + 1)
 
 
 _IQ1_CODEBOOK = _codebook(quants.IQ1_S)

@@ -56,7 +56,7 @@ Q3_K = Format(
         Field("sub_high", packed(byte=104, count=16, bits=2, run=4)),
         Field("d", packed(byte=108, bits=16)),
     ),
-    decode=lambda f: Terms(f.codes | f.high << 2, float16(f.d), (f.sub | f.sub_high << 4) - 32),
+    decode=lambda f: Terms(f.codes | (f.high << 2), float16(f.d), (f.sub | (f.sub_high << 4)) - 32),
     max_code=7,
     zero=4,
     quantize=Search(
@@ -93,7 +93,7 @@ Q5_K = Format(
         Field("high", packed(byte=16, count=256, bits=1, run=32)),
         Field("codes", packed(byte=48, count=256, bits=4, run=32)),
     ),
-    decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), f.sub, float16(f.dmin), f.submin),
+    decode=lambda f: Terms(f.codes | (f.high << 4), float16(f.d), f.sub, float16(f.dmin), f.submin),
     max_code=31,
     quantize=Search(
         group_size=32,
@@ -114,7 +114,7 @@ Q6_K = Format(
         Field("sub", packed(byte=192, count=16, bits=8), signed=True),
         Field("d", packed(byte=208, bits=16)),
     ),
-    decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), f.sub - 128),
+    decode=lambda f: Terms(f.codes | (f.high << 4), float16(f.d), f.sub - 128),
     max_code=63,
     zero=32,
     quantize=Search(

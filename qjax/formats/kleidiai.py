@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
 
-from qjax.formats.convert import as_bytes, from_bytes, to_bytes
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.convert import as_bytes, from_bytes, to_bytes
 
 __all__ = ["pack", "unpack"]
 
@@ -72,7 +73,7 @@ def pack(
         "scale": scales.view("<f4")[:, 0] / packing.factor,
         "bias": bias,
     }
-    groups = np.zeros(-(-n // nr), packing.group(k))
+    groups = np.zeros(pl.cdiv(n, nr), packing.group(k))
     for name, values in by_row.items():
         target = np.moveaxis(groups[name], 2, 1) if name == "codes" else groups[name]
         filler = values[-1:] if packing.repeats_last_row else np.zeros_like(values[-1:])
@@ -90,7 +91,7 @@ def unpack(
         raise ValueError(f"shape must be (N, K), not {shape}.")
     n, k = shape
     data, group = as_bytes(packed).ravel(), packing.group(k)
-    if data.size != (size := -(-n // nr) * group.itemsize):
+    if data.size != (size := pl.cdiv(n, nr) * group.itemsize):
         raise ValueError(
             f"Weights of shape {shape} pack to {size} bytes with nr={nr}, not {data.size}."
         )
@@ -136,7 +137,7 @@ def _split_bytes(pairs: np.ndarray, distance: int) -> np.ndarray:
 def _join_nibbles(nibbles: np.ndarray, distance: int) -> np.ndarray:
     rows, count = nibbles.shape
     nibbles = nibbles.reshape(rows, count // 2 // distance, 2, distance)
-    return (nibbles[:, :, 0] | nibbles[:, :, 1] << 4).reshape(rows, count // 2)
+    return (nibbles[:, :, 0] | (nibbles[:, :, 1] << 4)).reshape(rows, count // 2)
 
 
 def _sums(nibbles: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ Q5_0 = Format(
     ggml_type=6,
     block_size=32,
     fields=(_D, Field("high", packed(byte=2, count=32, bits=1)), _nibbles(6)),
-    decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d)),
+    decode=lambda f: Terms(f.codes | (f.high << 4), float16(f.d)),
     max_code=31,
     zero=16,
     quantize=Legacy(Integers(-16, 15, split_at=4)),
@@ -52,7 +52,7 @@ Q5_1 = Format(
     ggml_type=7,
     block_size=32,
     fields=(_D, _M, Field("high", packed(byte=4, count=32, bits=1)), _nibbles(8)),
-    decode=lambda f: Terms(f.codes | f.high << 4, float16(f.d), min_scale=-float16(f.m)),
+    decode=lambda f: Terms(f.codes | (f.high << 4), float16(f.d), min_scale=-float16(f.m)),
     max_code=31,
     quantize=Legacy(Integers(0, 31, split_at=4)),
 )

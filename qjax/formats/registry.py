@@ -12,11 +12,16 @@ _FORMATS = {
     for family in (legacy, k_quants, nonlinear, grids, ternary, rowwise)
     for format in family.FORMATS
 }
+_BUILT_IN = tuple(_FORMATS.values())
 
 
 def names() -> tuple[str, ...]:
     """The names of all formats, registered ones included."""
     return tuple(_FORMATS)
+
+
+def is_built_in(format: Format) -> bool:
+    return format in _BUILT_IN
 
 
 def register(format: Format) -> Format:

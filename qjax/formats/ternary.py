@@ -45,7 +45,7 @@ def _contract_digits(blocks: np.ndarray) -> np.ndarray:
     for fraction, quads in zip(fractions, _QUADS, strict=True):
         number = np.zeros(len(fraction), np.uint8)
         for digit, quad in enumerate(quads):
-            number += (words[quad // 4] >> quad % 4 * 2 & 3) * 3 ** (4 - digit)
+            number += ((words[quad // 4] >> (quad % 4 * 2)) & 3) * 3 ** (4 - digit)
         fraction[:] = (number.astype(np.uint16) * 256 + 242) // 243
     return _with_scales(fractions.view("<u4"), blocks)
 

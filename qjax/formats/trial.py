@@ -21,7 +21,7 @@ def check_decode(format: Format) -> None:
         for field in format.fields
     }
     for field in format.fields:  # Stored values may be wider than the file's, with zeros on top.
-        used = sum(2**field.width - 1 << int(at) for at in field.shifts(format.block_size))
+        used = sum((2**field.width - 1) << int(at) for at in field.shifts(format.block_size))
         words[field.name] &= np.int64(used).astype(field.dtype)
     with jax.ensure_compile_time_eval():
         terms = decode.decode_blocks(format, jax.device_put(words))

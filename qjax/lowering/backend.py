@@ -1,11 +1,12 @@
 """What every backend provides."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
 import jax
 
+from qjax.formats.qarray.layout import Words
 from qjax.pallas.problem import Config, Problem, given
 
 
@@ -31,8 +32,22 @@ class Device:
     local: Any = dataclasses.field(default=None, compare=False)
 
 
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How a product will run. Making one traces and compiles nothing.
+
+    Attributes:
+      config: complete.
+      run: traces the product of (x, ids, words).
+    """
+
+    backend: str
+    config: Config
+    run: Callable[[jax.Array, jax.Array, Words], jax.Array] = dataclasses.field(compare=False)
+
+
 class Withdrawn(Exception):
-    """Raised by `gpu`'s `run` if it finds that the device fails it. It refuses from then on."""
+    """Raised by a plan's `run` if it finds that the device fails it. Its backend then refuses."""
 
 
 _withdrawals: dict[tuple[str, str], str] = {}
@@ -51,24 +66,16 @@ class Backend(Protocol):
     """A module that runs a `Problem`."""
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        """Why this backend cannot run the problem there, or None if it can."""
+        """Why this backend cannot run the problem there, or None if it can.
 
-    def configure(self, problem: Problem, device: Device, config: Config) -> Config:
-        """`config` with defaults for what it leaves open. Raises ValueError if it is invalid."""
+        Raises `Drift` if the reason lies in jax.
+        """
+
+    def plan(self, problem: Problem, device: Device, config: Config) -> Plan:
+        """Fills in what `config` leaves open. Raises ValueError if it is invalid."""
 
     def candidates(self, problem: Problem, device: Device) -> Iterable[Config]:
         """Configs that are worth timing, the most promising first."""
-
-    def run(
-        self,
-        problem: Problem,
-        device: Device,
-        config: Config,
-        x: jax.Array,
-        ids: jax.Array,
-        words: Mapping[str, jax.Array],
-    ) -> jax.Array:
-        """Traces the product, with a config that came from `configure`."""
 
 
 def check_fields(backend: str, config: Config, used: Collection[str]) -> None:

@@ -11,7 +11,7 @@ class Hardware(NamedTuple):
 
     Attributes:
       name: the key under which a backend keeps its tiles for the family.
-      subgroup_size: lanes that work in step.
+      subgroup_size: lanes that work in lockstep.
       cores: about how many programs it takes to give each multiprocessor one.
     """
 

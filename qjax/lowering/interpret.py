@@ -5,15 +5,16 @@ It has the CPU's tiles and steps, or a GPU's if the config has a field that only
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
 
 from qjax.lowering import gpu, row_lanes
-from qjax.lowering.backend import Device
+from qjax.lowering.backend import Device, Plan
 from qjax.lowering.gpu import product, targets, tiles
+from qjax.pallas import in_loops
 from qjax.pallas.problem import Config, Problem
 
 _REGISTERS = row_lanes.Registers(lanes=8, number=16)
@@ -33,11 +34,20 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def configure(problem: Problem, device: Device, config: Config) -> Config:
+def plan(problem: Problem, device: Device, config: Config) -> Plan:
     if card := _card(device, config):
         block_m = min(config.block_m or tiles.MOST_ROWS, tiles.MOST_ROWS)
-        return tiles.configure(problem, card, 1, dataclasses.replace(config, block_m=block_m))
-    return row_lanes.configure("interpret", problem, _REGISTERS, config)
+        config = tiles.configure(problem, card, 1, dataclasses.replace(config, block_m=block_m))
+        multiply = functools.partial(product.run, problem, card, config, _call)
+    else:
+        config, tiling = row_lanes.sizes_for("interpret", problem, _REGISTERS, config)
+        multiply = functools.partial(in_loops.multiply, problem, tiling, _run_kernels)
+
+    def run(*operands: Any) -> jax.Array:
+        with jax.enable_x64(False):
+            return multiply(*operands)
+
+    return Plan("interpret", config, run)
 
 
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
@@ -48,17 +58,5 @@ def _call(label: str, function: Callable[..., jax.Array], static: Any, operands:
     return function(*static, _interpreted, *operands)
 
 
-def run(
-    problem: Problem,
-    device: Device,
-    config: Config,
-    x: jax.Array,
-    ids: jax.Array,
-    words: Mapping[str, jax.Array],
-) -> jax.Array:
-    with jax.enable_x64(False):
-        if card := _card(device, config):
-            return product.run(problem, card, config, _call, x, ids, words)
-        tiling = row_lanes.tiling_for(problem, config)
-        kernel = row_lanes.kernel_for(problem, tiling, _interpreted)
-        return row_lanes.run(problem, tiling, kernel, x, ids, words)
+def _run_kernels(kernels: in_loops.Kernels, *operands: Any) -> jax.Array:
+    return kernels(_interpreted, *operands)

@@ -4,12 +4,14 @@ It has no kernel for the transposed product, and hands that to the xla backend.
 """
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import jax
+from jax.experimental import pallas as pl
 
+from qjax.formats.qarray.layout import Words
 from qjax.lowering import hardware, tiling, xla
-from qjax.lowering.backend import Device, check_multiple, with_defaults
+from qjax.lowering.backend import Device, Plan, check_multiple, with_defaults
 from qjax.pallas import shells
 from qjax.pallas.problem import Config, Problem, given
 
@@ -36,16 +38,27 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return "exported programs hold only plain StableHLO"
     if shells.large_tables(problem.format):
         return f"{problem.format.name} is decoded through a table, and Mosaic GPU has no gather"
-    if max(problem.groups, tiling.cdiv(problem.n, _LIMITS["block_n"][0])) > _LONGEST_AXIS:
+    if max(problem.groups, pl.cdiv(problem.n, _LIMITS["block_n"][0])) > _LONGEST_AXIS:
         return f"{problem.groups} products with {problem.n} rows each do not fit in its grid"
     if problem.precise:
         return "it multiplies in bfloat16, which is less than the precision asked for"
     return None
 
 
-def configure(problem: Problem, device: Device, config: Config) -> Config:
+def plan(problem: Problem, device: Device, config: Config) -> Plan:
     if problem.transposed:
-        return xla.configure(problem, device, config)
+        return dataclasses.replace(xla.plan(problem, device, config), backend="mosaic")
+    config = _configure(problem, device, config)
+
+    def run(x: jax.Array, ids: jax.Array, words: Words) -> jax.Array:
+        from qjax.lowering import mosaic_shell  # Slow to import, and needs a recent jax.
+
+        return mosaic_shell.multiply(problem, config, x, ids, words)
+
+    return Plan("mosaic", config, run)
+
+
+def _configure(problem: Problem, device: Device, config: Config) -> Config:
     sizes = tiling.tiles_for_rows(_TILES, problem.m)
     split_k = tiling.default_split(problem, sizes | given(config), hardware.identify(device).cores)
     config = with_defaults("mosaic", config, **sizes, split_k=split_k)
@@ -57,7 +70,7 @@ def configure(problem: Problem, device: Device, config: Config) -> Config:
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
     if problem.transposed:
         return xla.candidates(problem, device)
-    default = configure(problem, device, Config())
+    default = _configure(problem, device, Config())
     sizes = given(default)
     changes = [
         {"split_k": sizes["split_k"] * 2},
@@ -67,18 +80,3 @@ def candidates(problem: Problem, device: Device) -> Iterable[Config]:
         {"num_stages": 4 if problem.m <= 32 else 3},
     ]
     return list(dict.fromkeys([default, *(dataclasses.replace(default, **c) for c in changes)]))
-
-
-def run(
-    problem: Problem,
-    device: Device,
-    config: Config,
-    x: jax.Array,
-    ids: jax.Array,
-    words: Mapping[str, jax.Array],
-) -> jax.Array:
-    if problem.transposed:
-        return xla.run(problem, device, config, x, ids, words)
-    from qjax.lowering import mosaic_shell  # Slow to import, and needs a recent jax.
-
-    return mosaic_shell.product(problem, config, x, ids, words)

@@ -1,8 +1,8 @@
-"""The pipeline of loads that puts the matrix step on Hopper's wgmma, through Mosaic GPU.
+"""The pipeline of loads that feeds the decode to Hopper's wgmma, through Mosaic GPU.
 
 Mosaic has no gather, but it can load one word of each row and broadcast it along a tile. So a
 tile is `DEPTH` consecutive weights, and each element selects among the few words that those lie in.
-For that load the rows must be adjacent, and each step first puts the stored tiles side by side.
+For that load the rows must be adjacent, and each trip first puts the stored tiles side by side.
 
 Loads past an edge give zeros, and the result is padded.
 """
@@ -20,8 +20,7 @@ from jax.experimental.pallas import mosaic_gpu
 from qjax.formats.decode import weight_at
 from qjax.formats.field import QUAD, Field
 from qjax.formats.format import Format
-from qjax.formats.layout import TILE
-from qjax.lowering.tiling import cdiv
+from qjax.formats.qarray.layout import TILE, Words, words_of_blocks
 from qjax.pallas import shells
 from qjax.pallas.problem import Config, Problem, given
 from qjax.pallas.shells import DEPTH, Quads
@@ -32,25 +31,25 @@ plgpu: Any = mosaic_gpu  # Its signatures differ between the versions of jax tha
 _MIN_WORDS = 2  # Of each row in one copy, so that each of the 128 threads gets one.
 
 
-def product(
+def multiply(
     problem: Problem,
     config: Config,
     x: jax.Array,
     ids: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
     *,
     interpret: Any = None,
 ) -> jax.Array:
     """Traces the product. `interpret` takes Mosaic's `InterpretGPUParams`."""
     format, sizes = problem.format, given(config)
     block_m, block_n, block_k = sizes["block_m"], sizes["block_n"], sizes["block_k"]
-    tiles, steps = block_n // TILE, cdiv(problem.k, block_k)
-    share = cdiv(steps, sizes["split_k"])
-    splits = cdiv(steps, share)
-    grid = (problem.groups * splits, cdiv(problem.n, block_n), cdiv(problem.m, block_m))
+    tiles, trips = block_n // TILE, pl.cdiv(problem.k, block_k)
+    share = pl.cdiv(trips, sizes["split_k"])
+    splits = pl.cdiv(trips, share)
+    grid = (problem.groups * splits, pl.cdiv(problem.n, block_n), pl.cdiv(problem.m, block_m))
 
-    def first_word(field: Field, step: Any) -> Any:
-        return 0 if field.per_row else step * (block_k // format.block_size * field.words)
+    def first_word(field: Field, trip: Any) -> Any:
+        return words_of_blocks(field, trip * (block_k // format.block_size), 1).start
 
     counts = {f.name: max(_MIN_WORDS, f.words, first_word(f, 1)) for f in format.fields}
 
@@ -74,13 +73,13 @@ def product(
         )
 
         def accumulate(sums_ref: Ref) -> jax.Array:
-            def step(indices: Any, x_block: Ref, *blocks: Ref) -> None:
+            def trip(indices: Any, x_block: Ref, *blocks: Ref) -> None:
                 starts = {}
                 for field, block in zip(format.fields, blocks, strict=True):
                     _put_side_by_side(block, rows_refs[field.name])
                     count = counts[field.name]
-                    shared = first_word(field, 1) % count  # The copy serves several steps.
-                    starts[field.name] = (first + indices[0]) & count - 1 if shared else 0
+                    shared = first_word(field, 1) % count  # The copy serves several trips.
+                    starts[field.name] = (first + indices[0]) & (count - 1) if shared else 0
                 for index, tile in enumerate(_tiles(format, block_k, rows_refs, starts)):
                     columns = x_block.at[:, pl.ds(index * DEPTH, DEPTH)]
                     plgpu.wgmma(sums_ref, tile, columns.transpose((1, 0)))
@@ -89,8 +88,8 @@ def product(
                 plgpu.commit_smem()
 
             plgpu.emit_pipeline(
-                step,
-                grid=(jnp.minimum(share, steps - first) if steps % share else share,),
+                trip,
+                grid=(jnp.minimum(share, trips - first) if trips % share else share,),
                 in_specs=[x_spec, *map(words_spec, format.fields)],
                 max_concurrent_steps=sizes["num_stages"],
             )(x_ref, *(word_refs[field.name] for field in format.fields))
@@ -135,7 +134,7 @@ def _put_side_by_side(tiles_ref: Ref, rows_ref: Ref) -> None:
 def _tiles(
     format: Format, block_k: int, rows_refs: Mapping[str, Ref], starts: Mapping[str, Any]
 ) -> Iterator[jax.Array]:
-    """The tiles of one step, in bfloat16. `starts` says where in its ref a field's words begin."""
+    """The tiles of one trip, in bfloat16. `starts` says where in its ref a field's words begin."""
     shape = (rows_refs[format.fields[0].name].shape[1], DEPTH)
     column = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=plgpu.Layout.WGMMA)
 
@@ -154,5 +153,5 @@ def _tiles(
 
     for start in range(0, block_k // QUAD, DEPTH // QUAD):
         quads = Quads(start, column >> 2, DEPTH // QUAD)
-        terms = shells.terms_at(format, quads, read, shells.select)
+        terms = quads.terms(format, read, shells.select)
         yield weight_at(format, terms, column & 3, shells.select).astype(jnp.bfloat16)

@@ -1,4 +1,4 @@
-"""The configs of the kernel in which a lane owns a weight row, and its call.
+"""The sizes of the kernel in which a lane owns a weight row, on a CPU.
 
 The `cpu` backend compiles this kernel, and `interpret` interprets it.
 """
@@ -6,17 +6,14 @@ The `cpu` backend compiles this kernel, and `interpret` interprets it.
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import lax
+from jax.experimental import pallas as pl
 
-from qjax.formats.layout import TILE
+from qjax.formats.qarray.layout import TILE
 from qjax.lowering.backend import check_multiple, with_defaults
-from qjax.pallas import matmul, transposed
-from qjax.pallas.matmul import Launch, Tiling
+from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Config, Problem
 from qjax.pallas.steps import ByteStep, step_for
 
@@ -47,7 +44,7 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
     lanes = max(TILE, 2 * registers.lanes)
     rows = min(8, sums * registers.lanes // lanes)
     if not in_bytes and m * block_size > _LONGEST_FLOAT_STEP:
-        return min(rows, -(-m // 2)), lanes  # Two tiles or more, and so panels and loops.
+        return min(rows, pl.cdiv(m, 2)), lanes  # Two tiles or more, and so panels and loops.
     if m <= rows and problem.format.codebook is not None:
         return rows, lanes // 2  # Table lookups make the code long.
     if in_bytes and rows < m <= 8:
@@ -72,9 +69,10 @@ def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
     return {"tile_m": tile_m, "subgroup_size": lanes, "block_n": block_n, "block_k": block_k}
 
 
-def configure(
+def sizes_for(
     backend: str, problem: Problem, registers: Registers, config: Config, **extra: int
-) -> Config:
+) -> tuple[Config, Tiling]:
+    """`config` with defaults for what it leaves open, and the tiling that comes of it."""
     defaults = _defaults(problem, registers)
     if config.subgroup_size:
         defaults["block_n"] = max(defaults["block_n"], config.subgroup_size)
@@ -91,7 +89,7 @@ def configure(
         )
     check_multiple(backend, config, "block_n", TILE, "rows are stored in tiles")
     check_multiple(backend, config, "block_k", problem.format.block_size, "the format's block")
-    return config
+    return config, _tiling_for(problem, config)
 
 
 def nearest_divisor(total: int, wish: float) -> int:
@@ -101,23 +99,23 @@ def nearest_divisor(total: int, wish: float) -> int:
 
 def even_share(total: int, most: int) -> int:
     """The size of each of the fewest equal parts of at most `most` that cover `total`."""
-    return -(-total // -(-total // most))
+    return pl.cdiv(total, pl.cdiv(total, most))
 
 
-def tiling_for(problem: Problem, config: Config) -> Tiling:
+def _tiling_for(problem: Problem, config: Config) -> Tiling:
     """The sizes nearest to `config`'s that leave no ragged edge, so that no weight is padded."""
     assert config.tile_m and config.subgroup_size
     assert config.block_m and config.block_n and config.block_k
     tile_m = min(config.tile_m, config.block_m)
     if not problem.transposed:
         tile_m = even_share(problem.m, tile_m)
-    tiles = -(-problem.m // tile_m)
-    tiles_m = even_share(tiles, -(-config.block_m // tile_m))
+    tiles = pl.cdiv(problem.m, tile_m)
+    tiles_m = even_share(tiles, pl.cdiv(config.block_m, tile_m))
     lanes = math.gcd(config.subgroup_size, problem.n)
     unit = max(lanes, TILE)
     block_n = unit * nearest_divisor(problem.n // unit, config.block_n / unit)
     depth = nearest_divisor(problem.blocks, config.block_k / problem.format.block_size)
-    return Tiling(tile_m, lanes, tiles_m, block_n // lanes, -(-tiles // tiles_m), depth)
+    return Tiling(tile_m, lanes, tiles_m, block_n // lanes, pl.cdiv(tiles, tiles_m), depth)
 
 
 def candidates(problem: Problem, default: Config) -> Iterator[Config]:
@@ -129,46 +127,14 @@ def candidates(problem: Problem, default: Config) -> Iterator[Config]:
         {"tile_m": rows, "subgroup_size": lanes, "block_n": max(lanes, default.block_n)}
         for rows, lanes in tiles
     ]
-    if problem.transposed or tiling_for(problem, default).tiles_m > 1:
+    if problem.transposed or _tiling_for(problem, default).tiles_m > 1:
         changes += [
             {"block_n": default.block_n * wider, "block_k": default.block_k * deeper}
             for wider, deeper in itertools.product((1, 2), (1, 2, 4))
         ]
-    seen = {tiling_for(problem, default)}
+    seen = {_tiling_for(problem, default)}
     for change in changes:
         config = dataclasses.replace(default, **change)
-        if (tiling := tiling_for(problem, config)) not in seen:
+        if (tiling := _tiling_for(problem, config)) not in seen:
             seen.add(tiling)
             yield config
-
-
-def kernel_for(problem: Problem, tiling: Tiling, launch: Launch) -> Callable[..., jax.Array]:
-    """A function of (x, ids, words) that does nothing but `launch` kernels."""
-    if problem.transposed:
-        return lambda *operands: transposed.product(problem, tiling, launch, *operands)
-    step = step_for(problem.format, int8=problem.int8, single_tile=tiling.tiles_m == 1)
-
-    def kernels(x: jax.Array, ids: jax.Array, words: Mapping[str, jax.Array]) -> jax.Array:
-        activations = matmul.prepare_by_kernel(problem, tiling, step, launch, x)
-        return matmul.product(problem, tiling, step, launch, words, activations, ids)
-
-    return kernels
-
-
-def run(
-    problem: Problem,
-    tiling: Tiling,
-    kernel: Callable[..., jax.Array],
-    x: jax.Array,
-    ids: jax.Array,
-    words: Mapping[str, jax.Array],
-) -> jax.Array:
-    """Calls `kernel` with x as it needs it."""
-    x = x.astype(jnp.float32)
-    if tiling.padded_m > problem.m:
-        x = jnp.pad(x, ((0, 0), (0, tiling.padded_m - problem.m), (0, 0)))
-    if problem.transposed:
-        y = transposed.from_lanes(kernel(transposed.to_lanes(x, tiling), ids, dict(words)))
-    else:
-        y = kernel(x, ids, dict(words))
-    return lax.slice_in_dim(y, 0, problem.m, axis=1)

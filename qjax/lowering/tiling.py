@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 
+from jax.experimental import pallas as pl
+
 from qjax.pallas.problem import Config, Problem, given
 
 # Rows of x that should be at work on each core. With few rows in a program it takes several
 # programs to hide the latency of memory; with many, one keeps the matrix unit busy.
 _ROWS_PER_CORE = 64
 _MIN_TERMS = 512  # Of each sum in one program. With fewer, adding up the parts costs too much.
-
-
-def cdiv(size: int, unit: int) -> int:
-    return -(-size // unit)
 
 
 def tiles_for_rows(table: Mapping[int, Config], m: int) -> dict[str, int]:
@@ -22,13 +20,13 @@ def tiles_for_rows(table: Mapping[int, Config], m: int) -> dict[str, int]:
 def default_split(problem: Problem, sizes: Mapping[str, int], cores: int) -> int:
     """Into how many parts to cut each sum, so that there are programs enough to fill the chip."""
     if problem.transposed:
-        blocks, terms = cdiv(problem.k, sizes["block_k"]), problem.n
+        blocks, terms = pl.cdiv(problem.k, sizes["block_k"]), problem.n
     else:
-        blocks, terms = cdiv(problem.n, sizes["block_n"]), problem.k
-    programs = problem.groups * cdiv(problem.m, sizes["block_m"]) * blocks
+        blocks, terms = pl.cdiv(problem.n, sizes["block_n"]), problem.k
+    programs = problem.groups * pl.cdiv(problem.m, sizes["block_m"]) * blocks
     # The parts pass through memory, so the more rows they have, the fewer there should be.
     most = terms // max(_MIN_TERMS, 16 * min(problem.m, sizes["block_m"]))
-    wanted = cores * cdiv(_ROWS_PER_CORE, sizes["block_m"])
+    wanted = cores * pl.cdiv(_ROWS_PER_CORE, sizes["block_m"])
     return max(1, min(wanted // programs, most))
 
 

@@ -3,12 +3,13 @@
 import dataclasses
 import importlib.util
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import jax
 
+from qjax.formats.qarray.layout import Words
 from qjax.lowering import hardware, tiling
-from qjax.lowering.backend import Device, with_defaults
+from qjax.lowering.backend import Device, Plan, with_defaults
 from qjax.pallas.problem import Config, Problem, given
 
 
@@ -60,7 +61,18 @@ def _is_known_to_jax(kind: str) -> bool:
     return any(re.match(rf"{name}\b", kind) for name in names)
 
 
-def configure(problem: Problem, device: Device, config: Config) -> Config:
+def plan(problem: Problem, device: Device, config: Config) -> Plan:
+    config = _configure(problem, device, config)
+
+    def run(x: jax.Array, ids: jax.Array, words: Words) -> jax.Array:
+        from qjax.lowering import triton_shell  # Imports what some versions of jax lack.
+
+        return triton_shell.multiply(problem, config, x, ids, words)
+
+    return Plan("triton", config, run)
+
+
+def _configure(problem: Problem, device: Device, config: Config) -> Config:
     gpu = hardware.identify(device)
     table = _PRECISE_TILES if problem.precise else _TILES[gpu.name]
     sizes = tiling.tiles_for_rows(table, problem.m)
@@ -75,7 +87,7 @@ def configure(problem: Problem, device: Device, config: Config) -> Config:
 
 
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
-    default = configure(problem, device, Config())
+    default = _configure(problem, device, Config())
     sizes = given(default)
     changes = [
         {"split_k": sizes["split_k"] * 2},
@@ -91,16 +103,3 @@ def candidates(problem: Problem, device: Device) -> Iterable[Config]:
     if problem.m > sizes["block_m"]:
         changes += [{"block_m": sizes["block_m"] * 2, "block_k": k} for k in (64, 128)]
     return list(dict.fromkeys([default, *(dataclasses.replace(default, **c) for c in changes)]))
-
-
-def run(
-    problem: Problem,
-    device: Device,
-    config: Config,
-    x: jax.Array,
-    ids: jax.Array,
-    words: Mapping[str, jax.Array],
-) -> jax.Array:
-    from qjax.lowering import triton_shell  # Imports what some versions of jax lack.
-
-    return triton_shell.product(problem, config, x, ids, words)

@@ -1,6 +1,6 @@
-"""The grid, loads and stores that put the matrix step on Triton.
+"""The grid, loads and stores that put the decode on Triton.
 
-A step of `block_k` columns is cut into `DEPTH` runs of consecutive weights. The j-th weights of
+A trip of `block_k` columns is cut into `DEPTH` runs of consecutive weights. The j-th weights of
 all the runs form a plane, `[block_n, DEPTH]`, which is one operand of the matrix unit. So each
 thread decodes whole words that it has loaded itself, and x is permuted to match.
 
@@ -20,8 +20,7 @@ from jax.experimental.pallas import triton as plt  # type: ignore[attr-defined,u
 
 from qjax.formats.decode import weight_at
 from qjax.formats.field import QUAD, Field
-from qjax.formats.layout import TILE
-from qjax.lowering.tiling import cdiv
+from qjax.formats.qarray.layout import TILE, Words
 from qjax.pallas import shells
 from qjax.pallas.problem import Config, Problem, given
 from qjax.pallas.shells import DEPTH, Index, Quads
@@ -41,12 +40,12 @@ class _Weights(NamedTuple):
     quads: Ref
 
 
-def product(
+def multiply(
     problem: Problem,
     config: Config,
     x: jax.Array,
     ids: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
     *,
     interpret: bool = False,
 ) -> jax.Array:
@@ -56,20 +55,20 @@ def product(
     x = shells.prepare(problem, x, shells.operand_dtype(problem))
     if problem.transposed:
         x = shells.pad_to(x, block_m, block_n)
-        columns, blocks, steps = problem.k, cdiv(problem.k, block_k), cdiv(problem.n, block_n)
+        columns, blocks, trips = problem.k, pl.cdiv(problem.k, block_k), pl.cdiv(problem.n, block_n)
     else:
         x = shells.pad_to(x, block_m, block_k)
         x = x.reshape(*x.shape[:2], -1, DEPTH, block_k // DEPTH).transpose(0, 2, 4, 1, 3)
-        columns, blocks, steps = problem.n, cdiv(problem.n, block_n), cdiv(problem.k, block_k)
-    share = cdiv(steps, sizes["split_k"])
-    splits = cdiv(steps, share)
+        columns, blocks, trips = problem.n, pl.cdiv(problem.n, block_n), pl.cdiv(problem.k, block_k)
+    share = pl.cdiv(trips, sizes["split_k"])
+    splits = pl.cdiv(trips, share)
 
     def kernel(x_ref: Ref, ids_ref: Ref, weights: _Weights, y_ref: Ref) -> None:
         m_block, block, part = (pl.program_id(axis) for axis in range(3))
         group, split = lax.div(part, jnp.int32(splits)), lax.rem(part, jnp.int32(splits))
         first = split * share
         matrix: Index = 0
-        last = jnp.minimum(first + share, steps)
+        last = jnp.minimum(first + share, trips)
         if ids_ref is not None:
             last = jnp.where(ids_ref[group] < 0, first, last)
             matrix = jnp.clip(ids_ref[group], 0, problem.matrices - 1)
@@ -81,15 +80,15 @@ def product(
             inside = (row < problem.m) & (column < columns)
             plt.store(y_ref.at[split, group, row, column], sums, mask=inside)
 
-        def forward(step: jax.Array, sums: jax.Array) -> jax.Array:
+        def forward(trip: jax.Array, sums: jax.Array) -> jax.Array:
             # Only the left operand of a matrix instruction can stay in registers.
-            for index, plane in enumerate(planes(block, step)):
-                sums += shells.dot(plane, x_ref[group, step, index, rows, :], axes=(1, 1))
+            for index, plane in enumerate(planes(block, trip)):
+                sums += shells.dot(plane, x_ref[group, trip, index, rows, :], axes=(1, 1))
             return sums
 
-        def backward(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            part = x_ref[group, rows, pl.ds(step * block_n, block_n)]
-            pairs = zip(sums, planes(step, block), strict=True)
+        def backward(trip: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+            part = x_ref[group, rows, pl.ds(trip * block_n, block_n)]
+            pairs = zip(sums, planes(trip, block), strict=True)
             return [total + shells.dot(part, plane, axes=(1, 0)) for total, plane in pairs]
 
         if problem.transposed:
@@ -111,7 +110,7 @@ def product(
     parts = pl.pallas_call(
         kernel,
         jax.ShapeDtypeStruct((splits, problem.groups, problem.m, columns), jnp.float32),
-        grid=(cdiv(problem.m, block_m), blocks, problem.groups * splits),
+        grid=(pl.cdiv(problem.m, block_m), blocks, problem.groups * splits),
         compiler_params=plt.CompilerParams(sizes["num_warps"], sizes["num_stages"]),
         interpret=interpret,
         name=f"qmatmul_{problem.format.name}",
@@ -142,12 +141,12 @@ def _planes(
     start = jnp.minimum(k_block * DEPTH + run, problem.k // QUAD // run_quads - 1) * run_quads
     # Triton decodes in the matrix unit's own layout only what derives from loads and constants.
     # An iota would send each plane through shared memory, so a run's place in its block is loaded.
-    start_in_block = weights.quads[0, start & format.block_size // QUAD - 1]
+    start_in_block = weights.quads[0, start & (format.block_size // QUAD - 1)]
 
     @functools.cache
     def load(field: Field, offset: int) -> jax.Array:
-        first = lax.div(start, jnp.int32(shells.quads_per_word(format, field)))
-        first = first & field.words - 1 if field.per_row else first
+        first = lax.div(start, jnp.int32(field.quads_per_word(format.block_size)))
+        first = first & (field.words - 1) if field.per_row else first
         return weights.words[field.name][matrix, tile, first + offset, lane]
 
     def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
@@ -159,6 +158,6 @@ def _planes(
 
     for offset in range(run_quads):
         quads = Quads(start_in_block, offset, run_quads)
-        terms = shells.terms_at(format, quads, lambda f, at: load(f, at.offset), lookup)
+        terms = quads.terms(format, lambda f, at: load(f, at.offset), lookup)
         for place in range(QUAD):
             yield weight_at(format, terms, place, lookup).astype(shells.operand_dtype(problem))

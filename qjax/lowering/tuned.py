@@ -194,7 +194,7 @@ def remember(entries: Mapping[Key, Entry]) -> None:
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
-    """Replaces `path` in one step, so that no reader sees a part of it."""
+    """Replaces `path` at once, so that no reader sees a part of it."""
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         draft.write_text(json.dumps({"version": FILE_VERSION, **data}, indent=1) + "\n")

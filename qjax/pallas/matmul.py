@@ -17,8 +17,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from qjax import _compat
 from qjax.formats.format import Format
-from qjax.formats.layout import TILE
+from qjax.formats.qarray.layout import TILE, Words, words_of_blocks
 from qjax.pallas.problem import Problem
 from qjax.pallas.steps import Step
 
@@ -81,23 +82,19 @@ class Tiling:
         return pl.cdiv(problem.blocks, self.splits)
 
 
-def each(count: int, body: Callable[[jax.Array], None]) -> None:
-    lax.fori_loop(0, count, lambda number, _: body(number), None)
-
-
 def scratch(shape: tuple[int, ...], dtype: Any = jnp.float32) -> Any:
-    return pl.MemoryRef(jax.core.ShapedArray(shape, dtype), pl.ANY)
+    return _compat.scratch_type(shape, dtype)
 
 
 def load_block(
     format: Format, refs: Mapping[str, Ref], first_row: Any, rows: int, block: Any
 ) -> dict[str, jax.Array]:
     """One block's words, `[field.words, rows]`, from refs to `[tiles, words along K, TILE]`."""
-    tiles = pl.ds(lax.div(first_row, TILE), -(-rows // TILE))
+    tiles = pl.ds(lax.div(first_row, TILE), pl.cdiv(rows, TILE))
     lanes = pl.ds(lax.rem(first_row, TILE), rows) if rows < TILE else slice(None)
     words = {}
     for field in format.fields:
-        along_k = pl.ds(0 if field.per_row else block * field.words, field.words)
+        along_k = words_of_blocks(field, block, 1)
         words[field.name] = refs[field.name][tiles, along_k, lanes].swapaxes(0, 1).reshape(-1, rows)
     return words
 
@@ -113,12 +110,13 @@ def prepare_by_kernel(
     )
 
     def kernel(x_ref: Ref, *part_refs: Ref) -> None:
-        def prepare(row: jax.Array, block: jax.Array) -> None:
-            values = step.prepare(x_ref[pl.ds(row, 1), pl.ds(block * size, size)])
-            for ref, value in zip(part_refs, jax.tree.leaves(values), strict=True):
-                ref[block, pl.ds(row, 1)] = value
-
-        each(tiling.tile_m, lambda row: each(problem.blocks, lambda block: prepare(row, block)))
+        @pl.loop(0, tiling.tile_m)
+        def _(row: jax.Array) -> None:
+            @pl.loop(0, problem.blocks)
+            def _(block: jax.Array) -> None:
+                values = step.prepare(x_ref[pl.ds(row, 1), pl.ds(block * size, size)])
+                for ref, value in zip(part_refs, jax.tree.leaves(values), strict=True):
+                    ref[block, pl.ds(row, 1)] = value
 
     def spec(shape: tuple[int, ...]) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, *shape), lambda g, i: (g, i, *(0 for _ in shape)))
@@ -142,12 +140,12 @@ def prepare_by_xla(problem: Problem, tiling: Tiling, step: Step, x: jax.Array) -
     return jax.vmap(jax.vmap(jax.vmap(step.prepare, in_axes=1)))(blocks)
 
 
-def product(
+def forward(
     problem: Problem,
     tiling: Tiling,
     step: Step,
     launch: Launch,
-    words: Mapping[str, jax.Array],
+    words: Words,
     activations: Any,
     ids: jax.Array | None,
 ) -> jax.Array:
@@ -178,7 +176,7 @@ def product(
             outer, share, inner = (pl.program_id(3 + axis) for axis in range(THREAD_AXES))
             multiply = functools.partial(in_place, outer * t.threads.spacing + inner, share)
         elif t.tiles_m == 1:
-            multiply = functools.partial(each, t.subgroups, in_place)
+            multiply = functools.partial(pl.loop(0, t.subgroups), in_place)
         else:
             multiply = functools.partial(_decode_by_panels, *operands)
         pl.when(matrix >= 0)(multiply)
@@ -241,20 +239,28 @@ def _decode_by_panels(
     parts, structure = jax.tree.flatten(jax.eval_shape(step.decode, one_block))
 
     def for_each_tile(body: Callable[[jax.Array, jax.Array], None]) -> None:
-        each(t.tiles_m, lambda tile: each(t.subgroups, lambda subgroup: body(tile, subgroup)))
+        @pl.loop(0, t.tiles_m)
+        def _(tile: jax.Array) -> None:
+            pl.loop(0, t.subgroups)(functools.partial(body, tile))
 
     def run(totals: Ref, *panel: Ref) -> None:
+        @for_each_tile
         def clear(tile: jax.Array, subgroup: jax.Array) -> None:
             totals[tile, subgroup] = jnp.zeros((t.tile_m, t.lanes), jnp.float32)
 
+        @pl.loop(0, problem.blocks // t.depth)
         def add_panel(number: jax.Array) -> None:
             first = number * t.depth
 
-            def fill(subgroup: jax.Array, block: jax.Array) -> None:
-                values = jax.tree.leaves(weights(subgroup, first + block))
-                for ref, value in zip(panel, values, strict=True):
-                    ref[subgroup, block] = value
+            @pl.loop(0, t.subgroups)
+            def fill(subgroup: jax.Array) -> None:
+                @pl.loop(0, t.depth)
+                def _(block: jax.Array) -> None:
+                    values = jax.tree.leaves(weights(subgroup, first + block))
+                    for ref, value in zip(panel, values, strict=True):
+                        ref[subgroup, block] = value
 
+            @for_each_tile
             def multiply(tile: jax.Array, subgroup: jax.Array) -> None:
                 def add_block(block: jax.Array, total: jax.Array) -> jax.Array:
                     decoded = jax.tree.unflatten(structure, [ref[subgroup, block] for ref in panel])
@@ -264,16 +270,10 @@ def _decode_by_panels(
                     0, t.depth, add_block, totals[tile, subgroup]
                 )
 
-            each(t.subgroups, lambda subgroup: each(t.depth, lambda block: fill(subgroup, block)))
-            for_each_tile(multiply)
-
+        @for_each_tile
         def write(tile: jax.Array, subgroup: jax.Array) -> None:
             place = pl.ds(tile * t.tile_m, t.tile_m), pl.ds(subgroup * t.lanes, t.lanes)
             y_ref[place] = totals[tile, subgroup]
-
-        for_each_tile(clear)
-        each(problem.blocks // t.depth, add_panel)
-        for_each_tile(write)
 
     pl.run_scoped(
         run,

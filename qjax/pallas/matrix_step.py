@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from qjax.formats import decode
+from qjax.formats.decode import Scales
 from qjax.formats.field import EACH_BYTE, QUAD, bfloat16
 from qjax.formats.format import Format, Terms
 from qjax.pallas import primitives
@@ -37,8 +38,7 @@ class _Activations(NamedTuple):
 
 class _Weights(NamedTuple):
     pairs: list[jax.Array]  # Each [groups, quads, rows]; see `matrix_dot`.
-    step: jax.Array  # [groups, rows]
-    minimum: jax.Array | None  # [groups, rows]
+    scales: Scales  # [groups, rows]
 
 
 def _pairs_of(low_bytes: Any, high_bytes: Any) -> list[jax.Array]:
@@ -122,10 +122,10 @@ class MatrixStep:
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
         codes, terms = by_group(self.format, words)
-        pairs, step = self._levels(codes), decode.step_of(terms)
-        scales = jnp.float32(1) if step is None else step, decode.minimum_of(terms)
+        pairs, (delta, minimum) = self._levels(codes), Scales.of(terms)
+        scales = Scales(jnp.float32(1) if delta is None else delta, minimum)
         shape = self._groups, pairs[0].shape[-1]
-        return _Weights(pairs, *jax.tree.map(lambda term: jnp.broadcast_to(term, shape), scales))
+        return _Weights(pairs, jax.tree.map(lambda term: jnp.broadcast_to(term, shape), scales))
 
     def _levels(self, codes: Any) -> list[jax.Array]:
         if self._bytes and self._bytes.wide:
@@ -164,5 +164,5 @@ class MatrixStep:
             [words.reshape(self._groups, self.sharers, -1, rows) for words in w.pairs],
             pairs.reshape(len(pairs), self.sharers, self._groups, -1, 2).swapaxes(1, 2),
             share,
-            primitives.GroupTerms(offsets, w.step, sums, w.minimum),
+            primitives.GroupTerms(offsets, sums, w.scales),
         )

@@ -16,7 +16,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from qjax.formats.decode import gather
+from qjax.formats.decode import Scales, gather
 from qjax.formats.field import QUAD
 
 SIGN_BITS = -0x7F7F7F80  # 0x80808080, as an int32.
@@ -42,7 +42,7 @@ class Table:
         return np.frombuffer(self.data, self.dtype)
 
 
-_lookup_p = _primitive(
+lookup_p = _primitive(
     "qjax_lookup",
     lambda index, table: gather(table.values, index),
     lambda index, table: index.update(dtype=table.dtype, weak_type=False),
@@ -51,21 +51,21 @@ _lookup_p = _primitive(
 
 def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
     """`table[index]`, for int32 or float32 entries. Kernels cannot capture an array otherwise."""
-    return _lookup_p.bind(index, table=Table(table.tobytes(), table.dtype))
+    return lookup_p.bind(index, table=Table(table.tobytes(), table.dtype))
 
 
 def _plain_lookup_bytes(words: jax.Array, *, table: tuple[int, ...]) -> jax.Array:
     entries = np.resize(np.asarray(table, np.int32), 16)
-    found = [lookup(entries, words >> shift & 0xF) << shift for shift in range(0, 32, 8)]
+    found = [lookup(entries, (words >> shift) & 0xF) << shift for shift in range(0, 32, 8)]
     return functools.reduce(lax.bitwise_or, found)
 
 
-_lookup_bytes_p = _primitive("qjax_lookup_bytes", _plain_lookup_bytes, lambda words, table: words)
+lookup_bytes_p = _primitive("qjax_lookup_bytes", _plain_lookup_bytes, lambda words, table: words)
 
 
 def lookup_bytes(table: tuple[int, ...], words: jax.Array) -> jax.Array:
     """Replaces each byte of `words` by its entry in a table of at most 16 bytes."""
-    return _lookup_bytes_p.bind(words, table=table)
+    return lookup_bytes_p.bind(words, table=table)
 
 
 def _plain_lookup_nibbles(words: jax.Array, *, table: tuple[int, ...]) -> jax.Array:
@@ -74,7 +74,7 @@ def _plain_lookup_nibbles(words: jax.Array, *, table: tuple[int, ...]) -> jax.Ar
     return _plain_lookup_bytes(functools.reduce(lax.bitwise_or, spread), table=table)
 
 
-_lookup_nibbles_p = _primitive(
+lookup_nibbles_p = _primitive(
     "qjax_lookup_nibbles",
     _plain_lookup_nibbles,
     lambda words, table: words.update(shape=(*words.shape[:-1], 2, words.shape[-1])),
@@ -83,7 +83,7 @@ _lookup_nibbles_p = _primitive(
 
 def lookup_nibbles(table: tuple[int, ...], words: jax.Array) -> jax.Array:
     """The table's bytes for the eight nibbles of `[..., rows]`, as words `[..., 2, rows]`."""
-    return _lookup_nibbles_p.bind(words, table=table)
+    return lookup_nibbles_p.bind(words, table=table)
 
 
 def _plain_permute_bytes(low: jax.Array, high: jax.Array, *, order: tuple[int, ...]) -> jax.Array:
@@ -91,14 +91,14 @@ def _plain_permute_bytes(low: jax.Array, high: jax.Array, *, order: tuple[int, .
     return functools.reduce(lax.bitwise_or, [pick << (8 * at) for at, pick in enumerate(picks)])
 
 
-_permute_bytes_p = _primitive(
+permute_bytes_p = _primitive(
     "qjax_permute_bytes", _plain_permute_bytes, lambda low, high, order: low
 )
 
 
 def permute_bytes(low: jax.Array, high: jax.Array | int, order: tuple[int, ...]) -> jax.Array:
     """Words of the four bytes that `order` names: 0 to 3 are those of `low`, 4 to 7 of `high`."""
-    return _permute_bytes_p.bind(low, jnp.asarray(high, jnp.int32), order=order)
+    return permute_bytes_p.bind(low, jnp.asarray(high, jnp.int32), order=order)
 
 
 def _plain_bfloat16_pair(low: jax.Array, high: jax.Array) -> jax.Array:
@@ -109,22 +109,22 @@ def _plain_bfloat16_pair(low: jax.Array, high: jax.Array) -> jax.Array:
     return low | (high << 16)
 
 
-_bfloat16_pair_p = _primitive(
+bfloat16_pair_p = _primitive(
     "qjax_bfloat16_pair", _plain_bfloat16_pair, lambda low, high: low.update(dtype=jnp.int32)
 )
 
 
 def bfloat16_pair(low: jax.Array, high: jax.Array) -> jax.Array:
     """Words that hold two float32s, rounded to bfloat16."""
-    return _bfloat16_pair_p.bind(low, high)
+    return bfloat16_pair_p.bind(low, high)
 
 
 def _plain_top_bytes(words: jax.Array, *, zero: int) -> jax.Array:
     places = lax.broadcasted_iota(jnp.int32, (1,) * (words.ndim - 1) + (QUAD, 1), words.ndim - 1)
-    return (lax.expand_dims(words, [-2]) >> 8 * places) - zero << 24
+    return ((lax.expand_dims(words, [-2]) >> (8 * places)) - zero) << 24
 
 
-_top_bytes_p = _primitive(
+top_bytes_p = _primitive(
     "qjax_top_bytes",
     _plain_top_bytes,
     lambda words, zero: words.update(shape=(*words.shape[:-1], QUAD, words.shape[-1])),
@@ -136,22 +136,22 @@ def top_bytes(words: jax.Array, zero: int) -> jax.Array:
 
     One shuffle puts a byte at the top of a word, where it keeps its sign.
     """
-    return _top_bytes_p.bind(words, zero=zero)
+    return top_bytes_p.bind(words, zero=zero)
 
 
-_unrolled_p = _primitive("qjax_unrolled", lambda x: x, lambda x: x)
+unrolled_p = _primitive("qjax_unrolled", lambda x: x, lambda x: x)
 
 
 def unrolled(x: jax.Array) -> jax.Array:
     """`x`, computed by straight-line code, in which its shifts and masks are constants."""
-    return _unrolled_p.bind(x)
+    return unrolled_p.bind(x)
 
 
 def _plain_byte_dot(*arrays: jax.Array, names: tuple[str, ...], wide: bool, **_: Any) -> jax.Array:
     operands = {name: array.astype(jnp.int32) for name, array in zip(names, arrays, strict=True)}
     shifts = 8 * lax.broadcasted_iota(jnp.int32, (1, 1, 1, QUAD, 1), 3)
     words = operands["codes"] ^ SIGN_BITS if wide else operands["codes"]
-    codes = lax.expand_dims(words, [3]) >> shifts & 0xFF
+    codes = (lax.expand_dims(words, [3]) >> shifts) & 0xFF
     sums = jnp.einsum("msgqb,sgqbl->msgl", operands["x"], codes)
     if "offsets" in operands:
         offsets = jnp.sum(operands["offsets"], axis=(3, 4), dtype=jnp.int32)
@@ -161,7 +161,7 @@ def _plain_byte_dot(*arrays: jax.Array, names: tuple[str, ...], wide: bool, **_:
     return jnp.sum(sums, axis=2, dtype=jnp.int32)
 
 
-_byte_dot_p = _primitive(
+byte_dot_p = _primitive(
     "qjax_byte_dot",
     _plain_byte_dot,
     lambda codes, x, *_, **__: codes.update(shape=(*x.shape[:2], codes.shape[-1])),
@@ -191,41 +191,43 @@ def byte_dot(
     """
     given = {"codes": codes, "x": x, "offsets": offsets, "sub": sub}
     operands = {name: array for name, array in given.items() if array is not None}
-    return _byte_dot_p.bind(
-        *operands.values(), names=(*operands,), run_length=run_length, wide=wide
-    )
+    return byte_dot_p.bind(*operands.values(), names=(*operands,), run_length=run_length, wide=wide)
+
+
+def over_groups(term: jax.Array, dots: jax.Array) -> jax.Array:
+    """The sum over groups of `[groups, rows]` times `[m, groups, rows]` or `[m, groups]`."""
+    dots = dots if dots.ndim == 3 else dots[..., jnp.newaxis]
+    return (dots * term[jnp.newaxis]).sum(1)
 
 
 def _plain_matrix_dot(*operands: jax.Array, structure: Any) -> jax.Array:
-    total, pairs, x, share, (offsets, step, sums, minimum) = structure.unflatten(operands)
+    total, pairs, x, share, (offsets, sums, scales) = structure.unflatten(operands)
 
     def floats(words: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type(jnp.stack([words << 16, words & ~0xFFFF]), jnp.float32)
 
-    product = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+    einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
     x = lax.dynamic_slice_in_dim(x, share * len(total), len(total))
     dots = 0 if offsets is None else lax.expand_dims(offsets, [2])
     for number, words in enumerate(pairs):
-        dots += product("hmgsq,hgsql->mgl", floats(x[..., number % 2]), floats(words))
-    total += product("mgl,gl->ml", dots, step)
-    return total if minimum is None else total - product("mg,gl->ml", sums, minimum)
+        dots += einsum("hmgsq,hgsql->mgl", floats(x[..., number % 2]), floats(words))
+    return scales.apply(dots, ones=sums, onto=total, times=over_groups)
 
 
-_matrix_dot_p = _primitive("qjax_matrix_dot", _plain_matrix_dot, lambda total, *_, **__: total)
+matrix_dot_p = _primitive("qjax_matrix_dot", _plain_matrix_dot, lambda total, *_, **__: total)
 
 
 class GroupTerms(NamedTuple):
-    """What each group of a `matrix_dot` gives: `step * (offset + levels . x) - minimum * sum`.
+    """Each group of a `matrix_dot` gives `scales.apply(offset + levels . x, ones=sum)`.
 
     Attributes:
       offsets, sums: `[kept, groups]`.
-      step, minimum: `[groups, rows]`.
+      scales: `[groups, rows]`.
     """
 
     offsets: Any
-    step: Any
     sums: Any
-    minimum: Any
+    scales: Scales
 
 
 def matrix_dot(
@@ -243,4 +245,4 @@ def matrix_dot(
         the same weights, each of which evaluates only its own part of `pairs`.
     """
     operands, structure = jax.tree.flatten((total, pairs, x, jnp.asarray(share, jnp.int32), terms))
-    return _matrix_dot_p.bind(*operands, structure=structure)
+    return matrix_dot_p.bind(*operands, structure=structure)

@@ -55,7 +55,7 @@ class Config:
       block_m: rows of x in one program.
       block_n: rows of w in one program.
       block_k: columns that are decoded at once.
-      subgroup_size: lanes that work in step: a CPU's vector, a GPU's warp.
+      subgroup_size: lanes that work in lockstep: a CPU's vector, a GPU's warp.
       tile_m: rows of x whose sums are in registers together.
       split_k: programs that share one sum over K.
       num_warps: subgroups in one program.

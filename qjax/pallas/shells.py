@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.formats.decode import Lookup, decode
-from qjax.formats.field import QUAD, Field
+from qjax.formats.decode import Lookup, terms_at
+from qjax.formats.field import Field
 from qjax.formats.format import Format, Terms
 from qjax.pallas.activations import round_to_int8
 from qjax.pallas.problem import Problem
@@ -44,29 +44,24 @@ class Quads(NamedTuple):
     def within(self, count: int) -> Index:
         """The remainder by `count`."""
         if count <= self.unit:
-            return self.offset & count - 1
-        return (self.start & count - 1) + self.offset
+            return self.offset & (count - 1)
+        return (self.start & (count - 1)) + self.offset
 
+    def terms(
+        self, format: Format, read: Callable[[Field, "Quads"], jax.Array], lookup: Lookup
+    ) -> Terms:
+        """The terms here, where `read` gives a field's stored words at positions along K."""
 
-def quads_per_word(format: Format, field: Field) -> int:
-    """How many consecutive quads one stored word of `field` covers."""
-    return format.block_size // QUAD // field.words
+        def words(field: Field) -> jax.Array:
+            position = self.over(field.quads_per_word(format.block_size))
+            if field.per_row:
+                position = position._replace(start=position.start & (field.words - 1))
+            return read(field, position)
 
+        def number(part: int, whole: int) -> Index:
+            return self.over(part).within(whole // part)
 
-def terms_at(
-    format: Format, quads: Quads, read: Callable[[Field, Quads], jax.Array], lookup: Lookup
-) -> Terms:
-    """The terms at `quads`, where `read` gives a field's stored words at positions along K."""
-    values = {}
-    for field in format.fields:
-        position = quads.over(quads_per_word(format, field))
-        if field.per_row:
-            position = position._replace(start=position.start & field.words - 1)
-        item = quads.over(field.span(format.block_size) // QUAD)
-        slot = item.within(field.items_per_word(format.block_size))
-        values[field.name] = field.extract(read(field, position), slot, format.block_size)
-    quad = jnp.asarray(quads.within(format.block_size // QUAD), jnp.int32)
-    return decode(format, values, quad, lookup)
+        return terms_at(format, words, number, lookup)
 
 
 def large_tables(format: Format) -> list[np.ndarray]:
@@ -82,12 +77,12 @@ def select(table: np.ndarray, index: jax.Array) -> jax.Array:
         return _choose(list(table), index, bit=1)
     # Small integers go four to a word, which saves three selects in four.
     word = _choose(list(table.astype(np.int8).view("<i4")), index, bit=4)
-    return (word << 24 - 8 * (index & 3) >> 24).astype(table.dtype)
+    return ((word << (24 - 8 * (index & 3))) >> 24).astype(table.dtype)
 
 
 def _choose(options: list[Any], index: jax.Array, bit: int) -> jax.Array:
     while len(options) > 1:
-        is_set = index & bit != 0
+        is_set = (index & bit) != 0
         pairs = zip(options[::2], options[1::2], strict=True)
         options, bit = [jnp.where(is_set, odd, even) for even, odd in pairs], bit * 2
     return jnp.asarray(options[0])

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from qjax.formats import decode
+from qjax.formats.decode import Scales
 from qjax.formats.field import QUAD
 from qjax.formats.format import Format, Terms
 from qjax.pallas import primitives
 from qjax.pallas.activations import INT8_MAX, int8_codes
+from qjax.pallas.primitives import over_groups
 
 _ROUNDER = 1.5 * 2**23  # Adding it to a whole float32 leaves that number in the low 22 bits.
 
@@ -119,12 +121,11 @@ class FloatStep:
             return decode.weight_at(self.format, *decode.split_quads(terms), primitives.lookup)
         # One multiply-add a weight. It differs from the exact order only in the signs of zeros.
         terms, place = decode.split_quads(terms._replace(codes=levels.bytes_of(terms.codes)))
-        step, minimum = decode.step_of(terms), decode.minimum_of(terms)
-        step = jnp.float32(1) if step is None else step
-        weights = step * decode.code_at(terms, place).astype(jnp.float32)
-        if levels.zero:
-            weights -= step * levels.zero
-        return weights if minimum is None else weights - minimum
+        delta, minimum = Scales.of(terms)
+        delta = jnp.float32(1) if delta is None else delta
+        codes = decode.code_at(terms, place).astype(jnp.float32)
+        centred = Scales(delta, delta * levels.zero if levels.zero else None).apply(codes)
+        return Scales(minimum=minimum).apply(centred)
 
     def accumulate(self, total: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
         return total + lax.dot(x, w, precision=lax.Precision.HIGHEST)
@@ -132,8 +133,7 @@ class FloatStep:
 
 class _Levels(NamedTuple):
     levels: jax.Array  # [groups, group_size, rows], times 2 ** 24
-    step: jax.Array  # [groups, rows]
-    minimum: jax.Array | None  # [groups or 1, rows]
+    scales: Scales  # [groups or 1, rows]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +146,7 @@ class LevelStep:
     format: Format
     levels: ByteLevels
 
-    # Levels come times 2 ** 24. x and the step each take back half of that, so that the range of x
+    # Levels come times 2 ** 24. x and the delta each take back half of that, so that the range of x
     # is cut equally at its two ends.
     _HALF_WAY = 2.0**-12
 
@@ -160,23 +160,22 @@ class LevelStep:
             levels = primitives.top_bytes(self.levels.signed_bytes_of(codes), 0)
         else:
             levels = primitives.top_bytes(codes, self.levels.zero)
-        step = decode.step_of(terms)
-        step = jnp.float32(1) if step is None else step
+        delta, minimum = Scales.of(terms)
+        delta = (jnp.float32(1) if delta is None else delta) * self._HALF_WAY
         levels = lax.collapse(levels.astype(jnp.float32), 1, 3)
         # A loop over groups is shorter code, with shifts that are still constants. But a codebook
         # is best read for the whole block at once.
         looped = len(codes) > 1 and self.format.codebook is None
         return _Levels(
             levels if looped else primitives.unrolled(levels),
-            jnp.broadcast_to(step * self._HALF_WAY, (len(codes), codes.shape[-1])),
-            decode.minimum_of(terms),
+            Scales(jnp.broadcast_to(delta, (len(codes), codes.shape[-1])), minimum),
         )
 
     def accumulate(self, total: jax.Array, x: Any, w: _Levels) -> jax.Array:
         values, sums = x
         each_group = ((2,), (1,)), ((1,), (0,))
         dots = lax.dot_general(values, w.levels, each_group, precision=lax.Precision.HIGHEST)
-        return _less_minimums(total + (dots * w.step[:, jnp.newaxis]).sum(0), sums, w.minimum)
+        return w.scales.apply(dots.swapaxes(0, 1), ones=sums, onto=total, times=over_groups)
 
 
 def by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[Any, Terms]:
@@ -186,15 +185,6 @@ def by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[Any, Terms
     shape = format.block_size // format.group_size, format.group_size // QUAD, rows
     others = jax.tree.map(lambda term: term[:, 0], terms._replace(codes=()))
     return jax.tree.map(lambda codes: jnp.broadcast_to(codes, shape), terms.codes), others
-
-
-def _less_minimums(
-    total: jax.Array, sums: jax.Array | None, minimum: jax.Array | None
-) -> jax.Array:
-    """Subtracts each group's minimum, `[groups, rows]`, times its sum of x, `[m, groups]`."""
-    if sums is None or minimum is None:
-        return total
-    return total - (sums[:, :, jnp.newaxis] * minimum[jnp.newaxis]).sum(1)
 
 
 class _Activations(NamedTuple):
@@ -234,12 +224,12 @@ class ByteStep:
         """The most quads, up to a group's, whose products still sum within int16."""
         reach = self.levels.reach // 16 if self.levels.wide else self.levels.reach
         most = (2**15 - 1) // (2 * reach * INT8_MAX)
-        return min(self.format.group_size // QUAD, 1 << most.bit_length() - 1)
+        return min(self.format.group_size // QUAD, 1 << (most.bit_length() - 1))
 
     def prepare(self, x: jax.Array) -> _Activations:
         m = len(x)
         whole, scale = int8_codes(in_nibble_order(x) if self.by_nibbles else x)
-        codes = lax.bitcast_convert_type(whole + _ROUNDER, jnp.int32) << 10 >> 10
+        codes = (lax.bitcast_convert_type(whole + _ROUNDER, jnp.int32) << 10) >> 10
         offsets = sums = None
         zero = self.levels.zero // 16 if self.levels.wide else self.levels.zero
         if zero and self.in_words:
@@ -260,7 +250,7 @@ class ByteStep:
         codes = bytes_of(codes, self.by_nibbles)
         sub = terms.sub
         sub = None if sub is None else jnp.broadcast_to(sub, (self._groups, codes.shape[-1]))
-        return _Weights(primitives.unrolled(codes), sub, terms.scale, decode.minimum_of(terms))
+        return _Weights(primitives.unrolled(codes), sub, terms.scale, Scales.of(terms).minimum)
 
     def accumulate(self, total: jax.Array, x: _Activations, w: _Weights) -> jax.Array:
         m, rows = total.shape
@@ -277,7 +267,7 @@ class ByteStep:
         if w.scale is not None:
             dots *= w.scale[jnp.newaxis]
         total += dots.sum(1) * x.scale
-        return _less_minimums(total, x.sums, w.minimum)
+        return Scales(minimum=w.minimum).apply(total, ones=x.sums, times=over_groups)
 
 
 def step_for(format: Format, *, int8: bool, single_tile: bool = False) -> Step:

@@ -4,6 +4,7 @@ A lane still owns a weight row while a panel is decoded. In the product, lanes o
 the panel's weights are broadcast to them.
 """
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from qjax.pallas.matmul import Launch, Ref, Tiling, each, load_block, scratch
+from qjax.formats.qarray.layout import Words
+from qjax.pallas.matmul import Launch, Ref, Tiling, load_block, scratch
 from qjax.pallas.problem import Problem
 from qjax.pallas.steps import FloatStep
 
@@ -25,13 +27,13 @@ def from_lanes(y: jax.Array) -> jax.Array:
     return lax.collapse(y.swapaxes(-1, -2), 1, 3)
 
 
-def product(
+def backward(
     problem: Problem,
     tiling: Tiling,
     launch: Launch,
     x: jax.Array,
     ids: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
 ) -> jax.Array:
     """`Problem`'s transposed product, from and to the arrangement of `to_lanes`."""
     format, t = problem.format, tiling
@@ -46,27 +48,28 @@ def product(
             first_row = number * t.block_n
             refs = {name: ref.at[lax.max(matrix, jnp.int32(0))] for name, ref in word_refs.items()}
 
-            def fill(subgroup: jax.Array, block: jax.Array) -> None:
-                row = first_row + subgroup * t.lanes
-                weights = step.decode(load_block(format, refs, row, t.lanes, first_block + block))
-                panel[subgroup, pl.ds(block * size, size)] = weights
+            @pl.loop(0, t.subgroups)
+            def fill(subgroup: jax.Array) -> None:
+                @pl.loop(0, t.depth)
+                def _(block: jax.Array) -> None:
+                    row = first_row + subgroup * t.lanes
+                    block_words = load_block(format, refs, row, t.lanes, first_block + block)
+                    panel[subgroup, pl.ds(block * size, size)] = step.decode(block_words)
 
+            @pl.loop(0, t.tiles_m)
             def multiply(tile: jax.Array) -> None:
                 rows = x_ref[tile, pl.ds(first_row, t.block_n)].reshape(-1, t.lanes, t.tile_m)
                 summed = ((0, 2), (0, 1)), ((), ())
                 part = lax.dot_general(panel[...], rows, summed, precision=lax.Precision.HIGHEST)
                 jax.ref.addupdate(y_ref, tile, part)
 
-            each(t.subgroups, lambda subgroup: each(t.depth, lambda block: fill(subgroup, block)))
-            each(t.tiles_m, multiply)
+        def add_panels(panel: Ref) -> None:
+            pl.loop(0, problem.n // t.block_n)(functools.partial(add_panel, panel))
 
         @pl.when(matrix >= 0)
         def _() -> None:
             y_ref[...] = jnp.zeros(y_ref.shape, jnp.float32)
-            pl.run_scoped(
-                lambda panel: each(problem.n // t.block_n, lambda n: add_panel(panel, n)),
-                scratch((t.subgroups, columns, t.lanes)),
-            )
+            pl.run_scoped(add_panels, scratch((t.subgroups, columns, t.lanes)))
 
     return launch(
         kernel,

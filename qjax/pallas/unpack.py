@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from qjax.formats.field import QUAD
 from qjax.formats.format import Format
+from qjax.formats.qarray.layout import Words
 from qjax.pallas.matmul import THREAD_AXES, Launch, Ref, load_block
 from qjax.pallas.steps import FloatStep
 
@@ -35,7 +36,7 @@ def unpack(
     launch: Launch,
     ids: jax.Array,
     corner: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
 ) -> jax.Array:
     """The weights of the matrices `ids`, in the shape `chunk`.
 
@@ -68,7 +69,7 @@ def unpack(
     )(ids, corner, words)
 
 
-def first_quad(format: Format, launch: Launch, words: Mapping[str, jax.Array]) -> jax.Array:
+def first_quad(format: Format, launch: Launch, words: Words) -> jax.Array:
     """The shortest kernel that has all of a format's decode."""
 
     def kernel(word_refs: Mapping[str, Ref], w_ref: Ref) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qjax.formats.layout import TILE
+from qjax.formats.qarray.layout import TILE
 
 _SAMPLE = 128  # The rows, and the columns, of y that are searched for the block at fault.
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from qjax.formats import registry
-from qjax.formats.convert import from_bytes
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.convert import from_bytes
 from qjax.testing._random import random_rows
 from qjax.testing._survey import Choices, survey
 
@@ -49,7 +49,7 @@ def _one_bit_a_row(format: Format, draw: _Draw) -> np.ndarray:
     sources = [f.source for f in format.block_fields if not survey(format).sets_scale(f.name)]
     if sources and not format.transcoding:
         bits = np.resize(np.concatenate(sources, axis=None), len(raw))
-        raw[np.arange(len(raw)), format.header_bytes + bits // 8] ^= (1 << bits % 8).astype("u1")
+        raw[np.arange(len(raw)), format.header_bytes + bits // 8] ^= (1 << (bits % 8)).astype("u1")
     return raw
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from qjax.formats.convert import dequantize
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.convert import dequantize
 from qjax.testing import _activations
 from qjax.testing._diagnosis import diagnose
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from jax.experimental import pallas as pl
 
 from qjax.formats import registry
-from qjax.formats.convert import from_bytes
 from qjax.formats.field import Field
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.convert import from_bytes
 from qjax.testing._survey import Choices, survey
 
 _DISTINCT_BLOCKS = 1024  # A larger matrix repeats them in random order, which is much quicker.
@@ -33,7 +34,7 @@ def random_rows(
     format: Format, choices: Choices, rows: int, k: int, rng: np.random.Generator
 ) -> np.ndarray:
     """uint8 `[rows, row bytes]`, each value of each field being one of its `choices`."""
-    blocks = -(-k // format.block_size)
+    blocks = pl.cdiv(k, format.block_size)
     pool = _random_records(format.block_fields, choices, min(rows * blocks, _DISTINCT_BLOCKS), rng)
     if format.transcoding and len(pool):
         pool = format.transcoding.contract(pool)
@@ -54,7 +55,7 @@ def _random_records(
         positions = field.source.reshape(-1, field.width)  # Of the values that the file keeps.
         values = rng.choice(choices[field.name], (len(positions), count))
         if field.signed:
-            values ^= 1 << field.width - 1
+            values ^= 1 << (field.width - 1)
         for bit in range(field.width):
-            bits[positions[:, bit]] = values >> bit & 1
+            bits[positions[:, bit]] = (values >> bit) & 1
     return np.ascontiguousarray(np.packbits(bits, axis=0, bitorder="little").T)

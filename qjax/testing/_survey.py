@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 
 from qjax.formats.decode import decode, weight_at
 from qjax.formats.field import EACH_BYTE, QUAD, Field
@@ -109,8 +110,8 @@ def _all_values(field: Field, rng: np.random.Generator) -> np.ndarray:
     """Every value of a field, or of its top bits if it is wide."""
     width = field.width
     low_bits = max(0, width - _SAMPLE_BITS)
-    top = np.arange(_SAMPLES) % (1 << width - low_bits)
-    return top << low_bits | rng.integers(1 << low_bits, size=_SAMPLES)
+    top = np.arange(_SAMPLES) % (1 << (width - low_bits))
+    return (top << low_bits) | rng.integers(1 << low_bits, size=_SAMPLES)
 
 
 def _octaves(scales: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -124,7 +125,9 @@ def _evaluate(format: Format, values: Choices) -> _Parts:
     def words(field: Field) -> jax.Array:
         spread = EACH_BYTE if field.count == format.block_size else 1
         column = values[field.name] * spread
-        return jax.device_put(np.tile(column, -(-_SAMPLES // len(column)))[:_SAMPLES].astype("i4"))
+        return jax.device_put(
+            np.tile(column, pl.cdiv(_SAMPLES, len(column)))[:_SAMPLES].astype("i4")
+        )
 
     def lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
         return jnp.asarray(np.take(table, np.asarray(index), mode="clip"))

@@ -26,7 +26,7 @@ def emulated(device, *, first_use_check=False):
 
     cuda.register()
     with contextlib.ExitStack() as stack:
-        for module in "qjax._primitive", "qjax._explain":
+        for module in "qjax._ops.primitive", "qjax._ops.explain":
             stack.enter_context(mock.patch(f"{module}.device_for", device_for))
         stack.enter_context(mock.patch.object(first_use, "_passed", set()))
         stack.enter_context(mock.patch.object(backend, "_withdrawals", {}))

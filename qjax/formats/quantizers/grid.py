@@ -42,12 +42,12 @@ class Grid:
         digits = np.indices([len(self._values)] * self._width).reshape(self._width, -1)
         distances = (self._points**2).sum(axis=1) - 2 * self._values[digits.T] @ self._points.T
         # The index breaks ties, so that the table is the same under any NumPy.
-        keys = distances.astype(np.int32) << _INDEX_BITS | self._entries & _INDEX_MASK
+        keys = (distances.astype(np.int32) << _INDEX_BITS) | (self._entries & _INDEX_MASK)
         keys.partition(self._neighbours, axis=1)
         return self._entries[keys[:, : self._neighbours] & _INDEX_MASK]
 
     def _coordinate(self, entries: jax.Array, place: jax.Array | int) -> jax.Array:
-        digits = entries >> _INDEX_BITS + self._digit_bits * place & 2**self._digit_bits - 1
+        digits = (entries >> (_INDEX_BITS + self._digit_bits * place)) & (2**self._digit_bits - 1)
         return nearest_entry(digits.astype(jnp.float32), np.arange(len(self._values)), self._values)
 
     def nearest(self, targets: jax.Array, importance: jax.Array) -> tuple[jax.Array, Values]:
@@ -66,7 +66,7 @@ class Grid:
         )
         # Positive floats order as their bits do, so one integer minimum gives the index too.
         keys = lax.bitcast_convert_type(distances, jnp.int32) & ~_INDEX_MASK
-        index = (keys | candidates & _INDEX_MASK).min(axis=-1) & _INDEX_MASK
+        index = (keys | (candidates & _INDEX_MASK)).min(axis=-1) & _INDEX_MASK
         entries = jnp.take(self._entries, index, mode="clip")
         places = jnp.arange(self._width, dtype=jnp.int32).reshape(1, -1, 1, 1)
         levels = self._coordinate(entries[:, np.newaxis], places).reshape(shape)
@@ -106,9 +106,9 @@ def _sign_to_give_up(targets: jax.Array, importance: jax.Array) -> jax.Array:
     small_level = abs(eights).mean(axis=1, keepdims=True) / 3
     harm = _in_runs(importance, 8) * abs(eights) * (abs(eights) + 2 * small_level)
     places = along_first_axis(np.arange(8, dtype=np.int32))[np.newaxis]
-    keys = lax.bitcast_convert_type(harm, jnp.int32) & ~7 | places
-    odd = (eights < 0).sum(axis=1, keepdims=True, dtype=jnp.int32) & 1 == 1
-    return (odd & (places == keys.min(axis=1, keepdims=True) & 7)).reshape(targets.shape)
+    keys = (lax.bitcast_convert_type(harm, jnp.int32) & ~7) | places
+    odd = ((eights < 0).sum(axis=1, keepdims=True, dtype=jnp.int32) & 1) == 1
+    return (odd & (places == (keys.min(axis=1, keepdims=True) & 7))).reshape(targets.shape)
 
 
 @dataclasses.dataclass(frozen=True)

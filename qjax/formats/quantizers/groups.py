@@ -62,8 +62,8 @@ def extreme(values: jax.Array, axis: int | tuple[int, ...] = IN_GROUP) -> jax.Ar
     """A value of the largest magnitude, with `axis` kept. It is not finite if any value is not."""
     # With the sign moved to the lowest bit, floats order by magnitude, and NaN comes out on top.
     bits = lax.bitcast_convert_type(values, jnp.uint32)
-    key = (bits << 1 | bits >> 31).max(axis, keepdims=True)
-    return lax.bitcast_convert_type(key >> 1 | key << 31, jnp.float32)
+    key = ((bits << 1) | (bits >> 31)).max(axis, keepdims=True)
+    return lax.bitcast_convert_type((key >> 1) | (key << 31), jnp.float32)
 
 
 def clamp(values: jax.Array, low: float, high: float) -> jax.Array:

@@ -38,7 +38,7 @@ def _least(weights: jax.Array) -> jax.Array:
     """Each block's minimum, by way of integers, whose reduction XLA fuses with its producers."""
 
     def flip_negatives(bits: jax.Array) -> jax.Array:
-        return bits ^ bits >> 31 & 0x7FFFFFFF
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
     keys = flip_negatives(lax.bitcast_convert_type(weights, jnp.int32))
     return lax.bitcast_convert_type(flip_negatives(keys.min(-1, keepdims=True)), jnp.float32)
@@ -48,7 +48,7 @@ def _signed_as_first(magnitude: jax.Array, weights: jax.Array, among: jax.Array)
     """`magnitude`, with the sign of each block's first weight where `among` holds."""
     place = lax.broadcasted_iota(jnp.int32, weights.shape, 2)
     keys = jnp.where(among, 2 * place + jnp.signbit(weights).astype(jnp.int32), 1 << 16)
-    return jnp.where(keys.min(-1, keepdims=True) & 1 == 1, -magnitude, magnitude)
+    return jnp.where((keys.min(-1, keepdims=True) & 1) == 1, -magnitude, magnitude)
 
 
 @dataclasses.dataclass(frozen=True)

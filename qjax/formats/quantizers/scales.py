@@ -31,12 +31,12 @@ def _scale_bits(scale: jax.Array) -> jax.Array:
 
 
 class Float16:
-    """A block is one group: its step is the float16 `d`, and any offset the float16 `m`."""
+    """A block is one group: its delta is the float16 `d`, and any offset the float16 `m`."""
 
     max_offset = math.inf
 
     def store(self, groups: Groups, line: Line) -> tuple[Line, Values]:
-        d = _scale_bits(line.step)
+        d = _scale_bits(line.delta)
         if line.offset is None:
             return Line(float16(d)), {"d": d}
         m = float16_bits(line.offset)
@@ -45,7 +45,7 @@ class Float16:
 
 @dataclasses.dataclass(frozen=True)
 class SubScales:
-    """A step is the block's float16 `d` times a factor, which is stored as its place in `factors`.
+    """A delta is the block's float16 `d` times a factor, which is stored as its place in `factors`.
 
     An offset is `-dmin` times another such factor.
 
@@ -66,8 +66,8 @@ class SubScales:
 
     def store(self, groups: Groups, line: Line) -> tuple[Line, Values]:
         spread = groups.weights if line.offset is None else groups.weights - line.offset
-        stiffness = groups.total((spread * reciprocal(line.step)) ** 2)
-        wanted, scales = [line.step / self.unit], {}
+        stiffness = groups.total((spread * reciprocal(line.delta)) ** 2)
+        wanted, scales = [line.delta / self.unit], {}
         scales["d"] = self._block_scale(wanted[0], stiffness)
         if line.offset is not None:
             wanted.append(-line.offset)
@@ -99,9 +99,9 @@ class SubScales:
 
     def _nearest(self, wanted: jax.Array, scale: jax.Array) -> jax.Array:
         """The factors that bring `scale` nearest to `wanted`."""
-        start, step = self.factors.start, self.factors.step
-        places = clamp((wanted * reciprocal(scale) - start) / step, 0, len(self.factors) - 1)
-        return start + step * jnp.rint(places)
+        start, stride = self.factors.start, self.factors.step
+        places = clamp((wanted * reciprocal(scale) - start) / stride, 0, len(self.factors) - 1)
+        return start + stride * jnp.rint(places)
 
     def _block_scale(self, wanted: jax.Array, stiffness: jax.Array) -> jax.Array:
         """The float16 whose multiples best match `wanted`. A miss costs `stiffness * miss**2`."""

@@ -1,6 +1,6 @@
 """The search behind every block format: the scales that minimize the weighted squared error.
 
-A group's weights are approximated by a line, `step * level + offset`. The error jumps about as the
+A group's weights are approximated by a line, `delta * level + offset`. The error jumps about as the
 line moves, because weights change levels, so many lines are tried. Each is improved by least
 squares on the levels that it gave. The best is then rounded to what the format can store.
 """
@@ -22,9 +22,9 @@ T = TypeVar("T")
 
 
 class Line(NamedTuple):
-    """For each group, `weight = step * level + offset`. Symmetric formats have no offset."""
+    """For each group, `weight = delta * level + offset`. Symmetric formats have no offset."""
 
-    step: jax.Array
+    delta: jax.Array
     offset: jax.Array | None = None
 
 
@@ -39,8 +39,8 @@ class Groups:
     def round(self, line: Line) -> tuple[jax.Array, jax.Array, Values]:
         """The nearest levels on `line`, what they leave of the weights, and their fields."""
         weights = self.weights if line.offset is None else self.weights - line.offset
-        levels, fields = self.alphabet.nearest(weights * reciprocal(line.step), self.importance)
-        return levels, weights - line.step * levels, fields
+        levels, fields = self.alphabet.nearest(weights * reciprocal(line.delta), self.importance)
+        return levels, weights - line.delta * levels, fields
 
     def total(self, values: jax.Array) -> jax.Array:
         """Each group's sum, weighted by importance."""
@@ -66,7 +66,7 @@ class Groups:
             shift = offset - line.offset
             error, rl = error + shift * (shift * count - 2 * r), rl - shift * l1
         stretch = rl * reciprocal(ll)
-        return error - stretch * rl, Line(line.step + stretch, offset)
+        return error - stretch * rl, Line(line.delta + stretch, offset)
 
 
 def best_of(
@@ -119,7 +119,7 @@ class Search:
       peaks: the levels at which to try a group's largest weight; in a format with no offset, the
         largest in magnitude.
       troughs: in a format with an offset, the levels at which to try the smallest weight.
-      signed: whether a step may be negative.
+      signed: whether a delta may be negative.
       refinements: how many more times the best line is improved.
     """
 
@@ -141,7 +141,7 @@ class Search:
         return scales | codes
 
     def _best_line(self, groups: Groups) -> Line:
-        """Its step is not finite in a group that has a weight that is not."""
+        """Its delta is not finite in a group that has a weight that is not."""
         max_offset = self.scales.max_offset
         weights = groups.weights
         if self.troughs:
@@ -154,8 +154,8 @@ class Search:
             top, bottom = entry(tops, number), entry(bottoms, number)
             if not self.troughs:
                 return Line(peak / top)
-            step = peak / (top - bottom)
-            return Line(step, trough - bottom * step)
+            delta = peak / (top - bottom)
+            return Line(delta, trough - bottom * delta)
 
         def propose(number: jax.Array, best: Line) -> Line:
             return jax.tree.map(

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jax.experimental import pallas as pl
 
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler import numbers
 from qjax.lowering.compiler.index import Index
 from qjax.lowering.compiler.ir import CACHE_LINE, Builder, Vector, splat
+from qjax.lowering.compiler.loops import machine_loop_nest, machine_loop_over_pieces
 from qjax.lowering.compiler.numbers import DType
 from qjax.lowering.compiler.target import Target
 
@@ -37,7 +39,7 @@ class Context:
       depths: how long a chain of recipes each value ends.
     """
 
-    b: Builder
+    builder: Builder
     unroll: int
     program_ids: Position = ()
     lane: Index = 0
@@ -45,7 +47,7 @@ class Context:
 
     @property
     def target(self) -> Target:
-        return self.b.target
+        return self.builder.target
 
     def unroll_for(self, vectors: int) -> int:
         return max(1, vectors) if vectors <= self.unroll else _LOOP_BODY
@@ -61,24 +63,26 @@ class Context:
             return vector
         constraint = f"={self.target.register_class},0"
         text = f'call {vector.type} asm sideeffect "", "{constraint}"({vector})'
-        return vector._replace(name=self.b.ordered(text))
+        return vector._replace(name=self.builder.ordered(text))
 
     def unrolls(self, value: "Array") -> bool:
         return self.vectors_in(value.shape) <= (_LONGEST_CODE if value.unrolled else self.unroll)
 
     def vectors_in(self, shape: Shape) -> int:
-        return math.prod(shape[:-1]) * -(-math.prod(shape[-1:]) // self.target.lanes)
+        return math.prod(shape[:-1]) * pl.cdiv(math.prod(shape[-1:]), self.target.lanes)
 
-    def sweep(self, shape: Shape, lanes: int | None = None) -> Iterator[tuple[Position, int]]:
-        """Emits the body of a `for` statement for each vector, as (position, width), of a shape."""
+    def machine_loop_over_vectors(
+        self, shape: Shape, lanes: int | None = None
+    ) -> Iterator[tuple[Position, int]]:
+        """Over each vector of a shape, as (position, width)."""
         if not shape:
             yield (), 1
             return
         lanes = lanes or self.target.lanes
         unroll = self.unroll_for(self.vectors_in(shape))
-        in_row = max(1, -(-shape[-1] // lanes))
-        for row in indices.loops(self.b, shape[:-1], max(1, unroll // in_row)):
-            for start, width in indices.pieces(self.b, shape[-1], lanes, unroll):
+        in_row = max(1, pl.cdiv(shape[-1], lanes))
+        for row in machine_loop_nest(self.builder, shape[:-1], max(1, unroll // in_row)):
+            for start, width in machine_loop_over_pieces(self.builder, shape[-1], lanes, unroll):
                 yield (*row, start), width
 
 
@@ -93,7 +97,7 @@ class Array:
       unrolled: however large it is, it is best computed by straight-line code.
     """
 
-    c: Context
+    ctx: Context
     shape: Shape
     dtype: DType
     emit: Callable[[Position, int, int], Vector]
@@ -105,15 +109,15 @@ class Array:
         """The `width` elements along `axis` from `position` on."""
         axis = axis % len(self.shape) if width > 1 else -1
         key = (self, position, axis, width)
-        if (vector := self.c.b.known.get(key)) is None:
-            vector = self.c.b.known[key] = self.emit(position, width, axis)
+        if (vector := self.ctx.builder.known.get(key)) is None:
+            vector = self.ctx.builder.known[key] = self.emit(position, width, axis)
         return vector
 
     def as_index(self, position: Position = ()) -> Index:
         """An integer element, as an index."""
         if self.index is not None:
             return self.index
-        b, limits = self.c.b, np.iinfo(self.dtype)
+        b, limits = self.ctx.builder, np.iinfo(self.dtype)
         wide = numbers.resize_integer(b, self.at(position), "i64", signed=limits.min < 0)
         # Memory that a kernel never wrote is undefined, and must still give one definite index.
         name = b.pure(f"freeze i64 {b.scalar(wide)}")
@@ -122,7 +126,7 @@ class Array:
 
     def stored(self) -> "Array":
         """The same value, computed here and now."""
-        buffer = Buffer.allocate(self.c, self.shape, self.dtype)
+        buffer = Buffer.allocate(self.ctx, self.shape, self.dtype)
         buffer.assign(self)
         return buffer.read()
 
@@ -141,24 +145,24 @@ def lane_by_lane(
     return b.assemble([b.scalar(scalar) for scalar in scalars], scalars[0].element)
 
 
-def full(c: Context, shape: Shape, dtype: DType, value: Any) -> Array:
+def full(ctx: Context, shape: Shape, dtype: DType, value: Any) -> Array:
     def emit(position: Position, width: int, axis: int) -> Vector:
         return splat(value, numbers.element(dtype), width)
 
     index = int(value) if not shape and dtype.kind in "iu" else None
-    return Array(c, shape, dtype, emit, in_memory=True, index=index)
+    return Array(ctx, shape, dtype, emit, in_memory=True, index=index)
 
 
-def from_index(c: Context, index: Index, dtype: DType) -> Array:
+def from_index(ctx: Context, index: Index, dtype: DType) -> Array:
     """An integer scalar. The index must fit `dtype`."""
     if isinstance(index, int):
-        return full(c, (), dtype, index)
+        return full(ctx, (), dtype, index)
 
     def emit(position: Position, width: int, axis: int) -> Vector:
-        wide = c.b.assemble([indices.emit(c.b, index)], "i64")
-        return numbers.resize_integer(c.b, wide, numbers.element(dtype), signed=True)
+        wide = ctx.builder.assemble([indices.emit(ctx.builder, index)], "i64")
+        return numbers.resize_integer(ctx.builder, wide, numbers.element(dtype), signed=True)
 
-    return Array(c, (), dtype, emit, index=index)
+    return Array(ctx, (), dtype, emit, index=index)
 
 
 def row_major_strides(shape: Sequence[int]) -> Shape:
@@ -177,7 +181,7 @@ class Buffer:
         It divides the allocation's size and alignment.
     """
 
-    c: Context
+    ctx: Context
     pointer: str
     shape: Shape
     dtype: DType
@@ -187,25 +191,25 @@ class Buffer:
     piece: int = 0
 
     @classmethod
-    def allocate(cls, c: Context, shape: Shape, dtype: DType) -> "Buffer":
-        pointer = c.b.allocate(math.prod(shape) * dtype.itemsize)
-        return cls(c, pointer, shape, dtype, row_major_strides(shape))
+    def allocate(cls, ctx: Context, shape: Shape, dtype: DType) -> "Buffer":
+        pointer = ctx.builder.allocate(math.prod(shape) * dtype.itemsize)
+        return cls(ctx, pointer, shape, dtype, row_major_strides(shape))
 
     def _bytes_to(self, position: Position) -> Index:
         return (self.offset + indices.weighted_sum(position, self.strides)) * self.dtype.itemsize
 
     def _address(self, offset: Index) -> str:
-        b = self.c.b
+        b = self.ctx.builder
         varying, fixed = indices.split_constant(offset)
         base = b.offset(self.pointer, indices.emit(b, varying)) if varying else self.pointer
         return b.offset(base, fixed)
 
     def _alignment(self, offset: Index) -> int:
-        return math.gcd(self.c.target.alignment, indices.common_factor(offset))
+        return math.gcd(self.ctx.target.alignment, indices.common_factor(offset))
 
     def _from_piece(self, offset: Index, size: int) -> Vector | None:
         """The `size` bytes at `offset` as an integer, if they lie in one word of a known piece."""
-        b, (varying, fixed) = self.c.b, indices.split_constant(offset)
+        b, (varying, fixed) = self.ctx.builder, indices.split_constant(offset)
         piece = self.piece and math.gcd(self.piece, indices.common_factor(varying))
         if piece < 4 or fixed % 4 + size > 4:
             return None
@@ -216,37 +220,37 @@ class Buffer:
         return numbers.resize_integer(b, word, f"i{8 * size}", signed=False)
 
     def load(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
-        b = self.c.b
+        b = self.ctx.builder
         if width > 1 and self.strides[axis] != 1:
             return lane_by_lane(b, self.load, position, width, axis % len(position))
         offset, element = self._bytes_to(position), numbers.stored_element(self.dtype)
         if bits := self._from_piece(offset, width * self.dtype.itemsize):
             stored = b.cast("bitcast", bits, element, width)
-            return numbers.from_memory(b, self.c.target, stored, self.dtype)
+            return numbers.from_memory(b, self.ctx.target, stored, self.dtype)
         pointer = self._address(offset)
         if self.prefetch and indices.split_constant(offset)[1] % CACHE_LINE == 0:
             b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             ahead = b.offset(pointer, self.prefetch)
             b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
         stored = b.load(pointer, element, width, self._alignment(offset))
-        return numbers.from_memory(b, self.c.target, stored, self.dtype)
+        return numbers.from_memory(b, self.ctx.target, stored, self.dtype)
 
     def store(self, position: Position, value: Vector) -> None:
         """Writes a vector along the last axis."""
-        b = self.c.b
+        b = self.ctx.builder
         if value.width > 1 and self.strides[-1] != 1:
             for lane in range(value.width):
                 self.store(moved(position, len(position) - 1, lane), b.shuffle(value, [lane]))
         else:
-            stored = numbers.to_memory(b, self.c.target, value, self.dtype)
+            stored = numbers.to_memory(b, self.ctx.target, value, self.dtype)
             offset = self._bytes_to(position)
             b.store(self._address(offset), stored, self._alignment(offset))
 
     def read(self) -> Array:
         """The contents, which must not change while the result is in use."""
-        return Array(self.c, self.shape, self.dtype, self.load, in_memory=True)
+        return Array(self.ctx, self.shape, self.dtype, self.load, in_memory=True)
 
     def assign(self, value: Array) -> None:
-        c = dataclasses.replace(self.c, unroll=_LONGEST_CODE) if value.unrolled else self.c
-        for position, width in c.sweep(self.shape):
+        ctx = dataclasses.replace(self.ctx, unroll=_LONGEST_CODE) if value.unrolled else self.ctx
+        for position, width in ctx.machine_loop_over_vectors(self.shape):
             self.store(position, value.at(position, width))

@@ -2,7 +2,7 @@
 
 from jax.experimental import pallas as pl
 
-from qjax._jax_private import BlockedOperand
+from qjax._compat import BlockedOperand
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Buffer, Context, Shape, from_index, row_major_strides
 from qjax.lowering.compiler.rules import evaluate
@@ -21,28 +21,28 @@ def block_sizes(operand: BlockedOperand) -> Shape:
 def padded_shape(operand: BlockedOperand) -> Shape:
     """The operand's shape in whole blocks, which is the shape that its buffer must have."""
     pairs = zip(operand.type.shape, block_sizes(operand), strict=True)
-    return tuple(max(1, -(-size // block)) * block if block else 0 for size, block in pairs)
+    return tuple(max(1, pl.cdiv(size, block)) * block if block else 0 for size, block in pairs)
 
 
-def block_of(c: Context, operand: BlockedOperand, pointer: str, prefetch: int = 0) -> Buffer:
-    """The block of the program at `c.program_ids`, in the buffer at `pointer`."""
+def block_of(ctx: Context, operand: BlockedOperand, pointer: str, prefetch: int = 0) -> Buffer:
+    """The block of the program at `ctx.program_ids`, in the buffer at `pointer`."""
     ids = [
-        from_index(c, index, variable.aval.dtype)
-        for index, variable in zip(c.program_ids, operand.index_map.invars, strict=True)
+        from_index(ctx, index, variable.aval.dtype)
+        for index, variable in zip(ctx.program_ids, operand.index_map.invars, strict=True)
     ]
     shape, sizes = padded_shape(operand), block_sizes(operand)
     starts = [
-        indices.within(c.b, number.as_index(), whole // size, whole // size - 1) * size
+        indices.within(ctx.builder, number.as_index(), whole // size, whole // size - 1) * size
         if size
         else 0
         for number, whole, size in zip(
-            evaluate(c, operand.index_map, ids), shape, sizes, strict=True
+            evaluate(ctx, operand.index_map, ids), shape, sizes, strict=True
         )
     ]
     strides = row_major_strides(shape)
     kept = [axis for axis, size in enumerate(operand.block) if isinstance(size, pl.Blocked)]
     return Buffer(
-        c,
+        ctx,
         pointer,
         tuple(sizes[axis] for axis in kept),
         operand.type.dtype,

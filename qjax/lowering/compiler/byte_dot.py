@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Array, Buffer, Context
 from qjax.lowering.compiler.index import Index
 from qjax.lowering.compiler.ir import Builder, Variable, Vector, like, splat
+from qjax.lowering.compiler.loops import machine_loop
 from qjax.lowering.compiler.rules import Site, rule
 from qjax.pallas import primitives
 
@@ -17,28 +17,28 @@ _LOOP_QUADS = 16  # In one trip of a loop over groups.
 class _ByteDot:
     """The operands of one `byte_dot`, for one scale, as whole registers."""
 
-    def __init__(self, c: Context, operands: dict[str, Array], scale: int) -> None:
-        self.c, self._operands, self._scale = c, operands, scale
+    def __init__(self, ctx: Context, operands: dict[str, Array], scale: int) -> None:
+        self.ctx, self._operands, self._scale = ctx, operands, scale
         *_, self.groups, self.quads, self._lanes = operands["codes"].shape
         self.has_offsets, self.has_sub = "offsets" in operands, "sub" in operands
         self.whole_offsets = self.has_offsets and operands["offsets"].shape[-1] == 1
-        rows, starts = operands["x"].shape[0], range(0, self._lanes, c.target.lanes)
+        rows, starts = operands["x"].shape[0], range(0, self._lanes, ctx.target.lanes)
         # A cell is a register of sums: a row of x by a vector of weight rows.
         self.cells = [(row, start) for start in starts for row in range(rows)]
         if rows > len(starts):  # The operand that there is less of stays in registers.
             self.cells.sort()
 
     def width(self, start: int) -> int:
-        return min(self.c.target.lanes, self._lanes - start)
+        return min(self.ctx.target.lanes, self._lanes - start)
 
     def _weights(self, name: str, start: int, *position: Index) -> Vector:
         vector = self._operands[name].at((self._scale, *position, start), self.width(start))
-        return self.c.b.resize(vector, self.c.target.lanes)
+        return self.ctx.builder.resize(vector, self.ctx.target.lanes)
 
     def _word(self, name: str, row: int, *position: Index) -> Vector:
-        operand, b = self._operands[name], self.c.b
+        operand, b = self._operands[name], self.ctx.builder
         word = b.as_integers(operand.at((row, self._scale, *position, 0), operand.shape[-1]), 32)
-        return b.broadcast(word, self.c.target.lanes)
+        return b.broadcast(word, self.ctx.target.lanes)
 
     def codes(self, group: Index, quad: int, start: int) -> Vector:
         return self._weights("codes", start, group, quad)
@@ -58,7 +58,7 @@ Terms = Iterator[tuple[tuple[int, int], Vector]]  # (cell, what is added to it)
 
 def _widened(dot: _ByteDot, group: Index, start: int, pairs: Vector) -> Vector:
     """int16 sums as int32, times the group's sub-scale, which costs nothing here."""
-    b, target = dot.c.b, dot.c.target
+    b, target = dot.ctx.builder, dot.ctx.target
     assert target.pair_sum
     factor = like(pairs, 1)
     if dot.has_sub:
@@ -67,42 +67,42 @@ def _widened(dot: _ByteDot, group: Index, start: int, pairs: Vector) -> Vector:
     return b.call(target.pair_sum, splat(0, "i32", target.lanes), pairs, factor)
 
 
-def _pairs(c: Context, unsigned: Vector, signed: Vector) -> Vector:
-    assert c.target.pair_dot
-    operands = (c.b.as_integers(vector, 8) for vector in (unsigned, signed))
-    return c.b.call(c.target.pair_dot, splat(0, "i16", 2 * c.target.lanes), *operands)
+def _pairs(ctx: Context, unsigned: Vector, signed: Vector) -> Vector:
+    assert ctx.target.pair_dot
+    operands = (ctx.builder.as_integers(vector, 8) for vector in (unsigned, signed))
+    return ctx.builder.call(ctx.target.pair_dot, splat(0, "i16", 2 * ctx.target.lanes), *operands)
 
 
 def _terms_by_runs(dot: _ByteDot, group: Index, run_length: int) -> Terms:
     """Sums each run in int16, where it may wrap around as long as its total fits."""
-    c, b = dot.c, dot.c.b
+    ctx, b = dot.ctx, dot.ctx.builder
     for run in range(dot.quads // run_length):
         sums: dict[tuple[int, int], Vector] = {}
         quads = range(run * run_length, (run + 1) * run_length)
         for quad, (row, start) in itertools.product(quads, dot.cells):
-            total = _pairs(c, dot.codes(group, quad, start), dot.x(row, group, quad))
+            total = _pairs(ctx, dot.codes(group, quad, start), dot.x(row, group, quad))
             if (row, start) in sums:
                 total = b.binary("add", sums[row, start], total)
             elif dot.has_offsets:
                 total = b.binary("add", b.as_integers(dot.offsets(row, group, run), 16), total)
-            sums[row, start] = c.pin(total)
+            sums[row, start] = ctx.pin(total)
         for (row, start), total in sums.items():
             yield (row, start), _widened(dot, group, start, total)
 
 
 def _terms_by_magnitudes(dot: _ByteDot, group: Index) -> Terms:
     """Moves the signs of wide codes over to x, so that a pair of products just fits int16."""
-    c, b = dot.c, dot.c.b
+    ctx, b = dot.ctx, dot.ctx.builder
     for quad, (row, start) in itertools.product(range(dot.quads), dot.cells):
         codes = b.as_integers(dot.codes(group, quad, start), 8)
         x = b.as_integers(dot.x(row, group, quad), 8)
         negative = b.compare("slt", codes, 0)
         magnitudes = b.select(negative, b.binary("sub", like(codes, 0), codes), codes)
-        if c.target.byte_sign:
-            x = b.call(c.target.byte_sign, x, x, codes)
+        if ctx.target.byte_sign:
+            x = b.call(ctx.target.byte_sign, x, x, codes)
         else:
             x = b.select(negative, b.binary("sub", like(x, 0), x), x)
-        yield (row, start), _widened(dot, group, start, _pairs(c, magnitudes, x))
+        yield (row, start), _widened(dot, group, start, _pairs(ctx, magnitudes, x))
 
 
 def _portable_quad_dot(b: Builder, total: Vector, codes: Vector, x: Vector) -> Vector:
@@ -115,7 +115,7 @@ def _portable_quad_dot(b: Builder, total: Vector, codes: Vector, x: Vector) -> V
 
 def _terms_by_quads(dot: _ByteDot, group: Index, run_length: int, wide: bool) -> Terms:
     """Sums a group in int32."""
-    c, b, target = dot.c, dot.c.b, dot.c.target
+    ctx, b, target = dot.ctx, dot.ctx.builder, dot.ctx.target
     # Where codes must be unsigned, a wide one gets 128 added, which the offsets take away again.
     flip = wide and not target.signed_codes
     offsets = dot.has_offsets and (flip or not wide)
@@ -126,7 +126,7 @@ def _terms_by_quads(dot: _ByteDot, group: Index, run_length: int, wide: bool) ->
             return b.on_words(target.word_dot, total=total, codes=codes, x=x)
         if not target.quad_dot:
             return _portable_quad_dot(b, total, codes, x)
-        return c.pin(
+        return ctx.pin(
             b.call(target.quad_dot, total, total, b.as_integers(codes, 8), b.as_integers(x, 8))
         )
 
@@ -150,27 +150,27 @@ def _terms_by_quads(dot: _ByteDot, group: Index, run_length: int, wide: bool) ->
         yield cell, b.binary("mul", total, dot.sub(group, cell[1])) if dot.has_sub else total
 
 
-@rule("qjax_byte_dot")
+@rule(primitives.byte_dot_p)
 def _byte_dot(
     site: Site, *operands: Array, names: tuple[str, ...], run_length: int, wide: bool, **_: Any
 ) -> Array:
-    c, b = site.c, site.c.b
+    ctx, b = site.ctx, site.builder
     named = dict(zip(names, operands, strict=True))
 
     def terms(dot: _ByteDot, group: Index) -> Terms:
-        if c.target.quad_dot or not c.target.pair_dot:
+        if ctx.target.quad_dot or not ctx.target.pair_dot:
             return _terms_by_quads(dot, group, run_length, wide)
         return _terms_by_magnitudes(dot, group) if wide else _terms_by_runs(dot, group, run_length)
 
-    result = Buffer.allocate(c, site.shape, site.dtype)
+    result = Buffer.allocate(ctx, site.shape, site.dtype)
     for scale in range(site.shape[1]):
-        dot = _ByteDot(c, named, scale)
-        totals = {cell: Variable(b, splat(0, "i32", c.target.lanes)) for cell in dot.cells}
+        dot = _ByteDot(ctx, named, scale)
+        totals = {cell: Variable(b, splat(0, "i32", ctx.target.lanes)) for cell in dot.cells}
         # Codes that are already decoded need no constant shifts, and a short loop runs faster.
         unroll = max(1, _LOOP_QUADS // dot.quads) if named["codes"].in_memory else dot.groups
-        for group in indices.loop(b, dot.groups, unroll):
+        for group in machine_loop(b, dot.groups, unroll):
             for cell, term in terms(dot, group):
-                totals[cell].set(c.pin(b.binary("add", totals[cell].get(), term)))
+                totals[cell].set(ctx.pin(b.binary("add", totals[cell].get(), term)))
         for (row, start), total in totals.items():
             result.store((row, scale, start), b.resize(total.get(), dot.width(start)))
     return result.read()

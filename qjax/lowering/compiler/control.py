@@ -6,41 +6,47 @@ from typing import Any
 
 import numpy as np
 
+from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Array, Buffer, from_index
+from qjax.lowering.compiler.loops import machine_loop
 from qjax.lowering.compiler.rules import Site, Unsupported, Value, evaluate, rule
+from qjax.pallas import primitives
 
 
-@rule("program_id")
+@rule(jax_p.program_id_p)
 def _program_id(site: Site, *, axis: int) -> Array:
-    return from_index(site.c, site.c.program_ids[axis], site.dtype)
+    return from_index(site.ctx, site.ctx.program_ids[axis], site.dtype)
 
 
-@rule("jit", "remat2", "checkpoint")
-def _call(site: Site, *operands: Value, jaxpr: Any, **_: Any) -> list[Array]:
-    return evaluate(site.c, jaxpr, operands, site.overwritten)
+@rule(
+    jax_p.jit_p,
+    jax_p.remat_p,
+    jax_p.closed_call_p,
+    jax_p.custom_jvp_call_p,
+    jax_p.custom_vjp_call_p,
+)
+def _call(
+    site: Site, *operands: Value, jaxpr: Any = None, call_jaxpr: Any = None, **_: Any
+) -> list[Array]:
+    return evaluate(site.ctx, call_jaxpr if jaxpr is None else jaxpr, operands, site.overwritten)
 
 
-@rule("closed_call", "custom_jvp_call", "custom_vjp_call")
-def _custom_call(site: Site, *operands: Value, call_jaxpr: Any, **_: Any) -> list[Array]:
-    return _call(site, *operands, jaxpr=call_jaxpr)
-
-
-@rule("qjax_unrolled")
+@rule(primitives.unrolled_p)
 def _unrolled(site: Site, x: Array) -> Array:
     return dataclasses.replace(x, unrolled=True)
 
 
-@rule("run_scoped")
+@rule(jax_p.run_scoped_p)
 def _run_scoped(site: Site, *operands: Value, jaxpr: Any, **_: Any) -> list[Array]:
     refs = [ref.aval for ref in (*jaxpr.constvars, *jaxpr.invars)[len(operands) :]]
-    scratch = [Buffer.allocate(site.c, ref.shape, ref.dtype) for ref in refs]
+    scratch = [Buffer.allocate(site.ctx, ref.shape, ref.dtype) for ref in refs]
     return _call(site, *operands, *scratch, jaxpr=jaxpr)
 
 
 def _result_buffers(site: Site) -> list[Buffer]:
     avals: list[Any] = [variable.aval for variable in site.equation.outvars]
-    return [Buffer.allocate(site.c, aval.shape, aval.dtype) for aval in avals]
+    return [Buffer.allocate(site.ctx, aval.shape, aval.dtype) for aval in avals]
 
 
 def _assign(buffers: Sequence[Buffer], values: Sequence[Array]) -> None:
@@ -52,13 +58,13 @@ def _read(buffers: Sequence[Buffer]) -> list[Array]:
     return [buffer.read() for buffer in buffers]
 
 
-@rule("cond")
+@rule(jax_p.cond_p)
 def _cond(site: Site, which: Array, *operands: Value, branches: Any, **_: Any) -> list[Array]:
-    b, results = site.c.b, _result_buffers(site)
+    b, results = site.builder, _result_buffers(site)
     chosen = indices.emit(b, indices.clamp(b, which.as_index(), 0, len(branches) - 1))
     for number, branch in enumerate(branches):
         with b.when(b.pure(f"icmp eq i64 {chosen}, {number}")):
-            _assign(results, evaluate(site.c, branch, operands))
+            _assign(results, evaluate(site.ctx, branch, operands))
     return _read(results)
 
 
@@ -67,7 +73,7 @@ def _update(carries: Sequence[Buffer], values: Sequence[Array]) -> None:
     _assign(carries, [value.stored() for value in values])
 
 
-@rule("while")
+@rule(jax_p.while_p)
 def _while(
     site: Site,
     *operands: Any,
@@ -76,23 +82,23 @@ def _while(
     cond_nconsts: int,
     body_nconsts: int,
 ) -> list[Array]:
-    b, carries = site.c.b, _result_buffers(site)
+    b, carries = site.builder, _result_buffers(site)
     constants = cond_nconsts + body_nconsts
     _assign(carries, operands[constants:])
     head = b.loop_head()
-    (condition,) = evaluate(site.c, cond_jaxpr, [*operands[:cond_nconsts], *_read(carries)])
+    (condition,) = evaluate(site.ctx, cond_jaxpr, [*operands[:cond_nconsts], *_read(carries)])
     if condition.shape:
         raise Unsupported("its condition is not a scalar")
     with b.when(b.scalar(condition.at(())), then_go_to=head):
         arguments = [*operands[cond_nconsts:constants], *_read(carries)]
-        _update(carries, evaluate(site.c, body_jaxpr, arguments))
+        _update(carries, evaluate(site.ctx, body_jaxpr, arguments))
     return _read(carries)
 
 
 def _counts_up(body: Any, carry: Any, result: Any) -> bool:
     """Whether the loop's `result` is `carry + 1`."""
     return any(
-        equation.primitive.name == "add"
+        equation.primitive is jax_p.add_p
         and equation.outvars[0] is result
         and equation.invars[0] is carry
         and getattr(equation.invars[1], "val", None) == 1
@@ -100,7 +106,7 @@ def _counts_up(body: Any, carry: Any, result: Any) -> bool:
     )
 
 
-@rule("scan")
+@rule(jax_p.scan_p)
 def _scan(
     site: Site, *operands: Any, jaxpr: Any, length: int, unroll: int, **_: Any
 ) -> list[Array]:
@@ -118,9 +124,9 @@ def _scan(
         and first.index + length <= np.iinfo(first.dtype).max
         and _counts_up(jaxpr, jaxpr.invars[constants], jaxpr.outvars[0])
     )
-    for trip in indices.machine_loop(site.c.b, length, int(unroll) or length):
+    for trip in machine_loop(site.builder, length, int(unroll) or length, always=True):
         values = _read(carries)
         if first and counted:  # Knowing the counter's range spares its uses their clamps.
-            values[0] = from_index(site.c, first.index + trip, first.dtype)
-        _update(carries, evaluate(site.c, jaxpr, [*operands[:constants], *values]))
+            values[0] = from_index(site.ctx, first.index + trip, first.dtype)
+        _update(carries, evaluate(site.ctx, jaxpr, [*operands[:constants], *values]))
     return _read(carries)

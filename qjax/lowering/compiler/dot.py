@@ -8,12 +8,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import pallas as pl
 
-from qjax.lowering.compiler import index as indices
+from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler import numbers
 from qjax.lowering.compiler.arrays import Array, Buffer, Context, Position, Shape, moved
 from qjax.lowering.compiler.elementwise import operation_for
+from qjax.lowering.compiler.index import Index
 from qjax.lowering.compiler.ir import Variable, Vector, splat
+from qjax.lowering.compiler.loops import machine_loop_nest, machine_loop_over_pieces
 from qjax.lowering.compiler.rules import Site, Unsupported, rule
 
 _SPARE_REGISTERS = 4  # For the operands.
@@ -26,101 +29,121 @@ _LOOP_TERMS = 64  # Terms of computed operands in one trip of a loop over the ba
 Factor = Callable[[Position, int], Vector]  # (position in the result, then in the sum; width)
 
 
-def _tile_for(c: Context, rows: int, columns: int) -> tuple[int, int]:
+def _tile_for(ctx: Context, rows: int, columns: int) -> tuple[int, int]:
     """The rows and columns of results that are summed together."""
-    room = c.target.registers - _SPARE_REGISTERS
-    vectors = min(-(-columns // c.target.lanes), max(c.target.registers // 8, room // rows))
-    return min(rows, room // vectors), vectors * c.target.lanes
+    room = ctx.target.registers - _SPARE_REGISTERS
+    vectors = min(pl.cdiv(columns, ctx.target.lanes), max(ctx.target.registers // 8, room // rows))
+    return min(rows, room // vectors), vectors * ctx.target.lanes
 
 
 def _sum_type(dtype: numbers.DType) -> numbers.DType:
     return np.dtype(jnp.float32) if numbers.element(dtype) == "float" else dtype
 
 
-@rule("dot_general")
-def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any) -> Array:
-    c, b = site.c, site.c.b
-    if site.dtype == bool:
-        raise Unsupported("it works on bools")
-    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
-    summed = tuple(lhs.shape[axis] for axis in lhs_summed)
-    rank, batch = len(site.shape), len(lhs_batch)
-    lhs_free = len(lhs.shape) - batch - len(summed)
+def _places(operand: Array, batched: Shape, summed: Shape, first_free: int, rank: int) -> list[int]:
+    """For each of an operand's axes, its place among the result's `rank` and then the summed."""
+    free = itertools.count(first_free)
+    known = {axis: place for place, axis in enumerate(batched)}
+    known |= {axis: rank + place for place, axis in enumerate(summed)}
+    return [known[axis] if axis in known else next(free) for axis in range(len(operand.shape))]
 
-    def sources(operand: Array, batched: Shape, contracted: Shape, first_free: int) -> list[int]:
-        """For each of an operand's axes, its place among the result's axes and then the summed."""
-        free = itertools.count(first_free)
-        known = {axis: place for place, axis in enumerate(batched)}
-        known |= {axis: rank + place for place, axis in enumerate(contracted)}
-        return [known[axis] if axis in known else next(free) for axis in range(len(operand.shape))]
 
-    places = (
-        sources(lhs, lhs_batch, lhs_summed, batch),
-        sources(rhs, rhs_batch, rhs_summed, batch + lhs_free),
-    )
-    row_axis = min(batch + lhs_free, rank - 1) - 1
-    rows = site.shape[row_axis] if row_axis >= 0 else 1
-    columns = site.shape[-1] if rank else 1
-    result = Buffer.allocate(c, site.shape, site.dtype)
-    if 0 in site.shape:
-        return result.read()
-    tile_rows, tile_columns = _tile_for(c, rows, columns)
+class _Dot:
+    """One `dot_general`, seen as matrices whose columns are the result's last axis."""
 
-    # An operand that takes work is computed in place if each element is needed only once.
-    one_tile = math.prod(site.shape[batch:]) == min(rows, tile_rows) * min(columns, tile_columns)
-    one_batch = c.vectors_in(rhs.shape) // math.prod(site.shape[:batch])
-    in_place = one_tile and (c.unrolls(rhs) or one_batch <= c.unroll)
-    operands = [x if x.in_memory or in_place else x.stored() for x in (lhs, rhs)]
-    from_memory = all(x.in_memory for x in operands)
-    unroll = _UNROLL if from_memory else max(1, math.prod(summed))
+    def __init__(self, result: Buffer, lhs: Array, rhs: Array, dimension_numbers: Any) -> None:
+        (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = dimension_numbers
+        ctx, shape, batch = result.ctx, result.shape, len(lhs_batch)
+        rhs_free = len(lhs.shape) - len(lhs_summed)  # The first of the result's axes that is rhs's.
+        self.ctx, self.result, self.dtype = ctx, result, _sum_type(result.dtype)
+        self.summed = tuple(lhs.shape[axis] for axis in lhs_summed)
+        self.places = (
+            _places(lhs, lhs_batch, lhs_summed, batch, len(shape)),
+            _places(rhs, rhs_batch, rhs_summed, rhs_free, len(shape)),
+        )
+        # Either is negative if the result has no such axis.
+        self.row_axis, self.column_axis = min(rhs_free, len(shape) - 1) - 1, len(shape) - 1
+        self.rows = shape[self.row_axis] if self.row_axis >= 0 else 1
+        self.columns = shape[-1] if shape else 1
+        self.tile_rows, self.tile_columns = _tile_for(ctx, self.rows, self.columns)
 
-    dtype = _sum_type(site.dtype)
-    add, multiply = (functools.partial(operation_for(name, dtype), b) for name in ("add", "mul"))
+        # An operand that takes work is computed in place if each element is needed only once.
+        tile = min(self.rows, self.tile_rows) * min(self.columns, self.tile_columns)
+        one_batch = ctx.vectors_in(rhs.shape) // math.prod(shape[:batch])
+        in_place = math.prod(shape[batch:]) == tile and (
+            ctx.unrolls(rhs) or one_batch <= ctx.unroll
+        )
+        self.operands = [x if x.in_memory or in_place else x.stored() for x in (lhs, rhs)]
+        self.from_memory, self.unrolled = all(x.in_memory for x in self.operands), rhs.unrolled
 
-    def factor(side: int, position: Position, width: int) -> Vector:
-        x, own = operands[side], tuple(position[place] for place in places[side])
-        if rank - 1 in places[side]:
-            vector = x.at(own, width, places[side].index(rank - 1))
+    def emit(self) -> None:
+        b, axes = self.ctx.builder, (self.row_axis, self.column_axis)
+        outer = [1 if axis in axes else size for axis, size in enumerate(self.result.shape)]
+        unroll = 1 if self.from_memory else max(1, _LOOP_TERMS // max(1, math.prod(self.summed)))
+        for corner in machine_loop_nest(b, outer, math.prod(outer) if self.unrolled else unroll):
+            for first_column, width in machine_loop_over_pieces(b, self.columns, self.tile_columns):
+                top = self._moved(corner, 0, first_column)
+                rhs_at = self._columns_of_rhs(top, width)
+                for first_row, height in machine_loop_over_pieces(b, self.rows, self.tile_rows):
+                    self._sum_tile(
+                        self._cells(self._moved(top, first_row, 0), height, width), rhs_at
+                    )
+
+    def _moved(self, position: Position, rows: Index, columns: Index) -> Position:
+        for axis, distance in (self.column_axis, columns), (self.row_axis, rows):
+            position = moved(position, axis, distance) if axis >= 0 else position
+        return position
+
+    def _cells(self, corner: Position, height: int, width: int) -> list[tuple[Position, int]]:
+        """The position and width of each register of a tile."""
+        lanes = self.ctx.target.lanes
+        return [
+            (self._moved(corner, row, column), min(lanes, width - column))
+            for row, column in itertools.product(range(height), range(0, width, lanes))
+        ]
+
+    def _factor(self, side: int, position: Position, width: int) -> Vector:
+        b, x, places = self.ctx.builder, self.operands[side], self.places[side]
+        own = tuple(position[place] for place in places)
+        if self.column_axis in places:
+            vector = x.at(own, width, places.index(self.column_axis))
         else:
             vector = x.at(own)
-        vector = numbers.convert(b, c.target, vector, x.dtype, dtype)
+        vector = numbers.convert(b, self.ctx.target, vector, x.dtype, self.dtype)
         return vector if vector.width == width else b.broadcast(vector, width)
 
-    def packed_rhs(corner: Position, width: int) -> Factor:
-        """Some columns of rhs, copied side by side. Far apart, they would evict each other."""
-        panel = Buffer.allocate(c, (*summed, width), dtype)
-        for (*inner, column), lanes in c.sweep(panel.shape):
-            panel.store(
-                (*inner, column), factor(1, (*moved(corner, rank - 1, column), *inner), lanes)
-            )
-        values = panel.read()
+    def _columns_of_rhs(self, corner: Position, width: int) -> Factor:
+        """If many tiles share them, a copy side by side. Far apart, they would evict each other."""
+        shared = self.column_axis in self.places[1] and self.row_axis not in self.places[1]
+        if not shared or self.rows <= _SHARERS * self.tile_rows:
+            return functools.partial(self._factor, 1)
+        panel = Buffer.allocate(self.ctx, (*self.summed, width), self.dtype)
+        for (*inner, column), lanes in self.ctx.machine_loop_over_vectors(panel.shape):
+            position = (*self._moved(corner, 0, column), *inner)
+            panel.store((*inner, column), self._factor(1, position, lanes))
+        values, rank = panel.read(), len(corner)
         return lambda at, lanes: values.at((*at[rank:], at[rank - 1] + corner[-1] * -1), lanes)
 
-    def sum_tile(cells: list[tuple[Position, int]], rhs_at: Factor) -> None:
-        chains = min(-(-_CHAINS // len(cells)), max(2, math.prod(summed) // _CHAIN_LENGTH))
-        element = numbers.element(dtype)
+    def _sum_tile(self, cells: list[tuple[Position, int]], rhs_at: Factor) -> None:
+        b, terms, element = self.ctx.builder, math.prod(self.summed), numbers.element(self.dtype)
+        add = functools.partial(operation_for(jax_p.add_p, self.dtype), b)
+        multiply = functools.partial(operation_for(jax_p.mul_p, self.dtype), b)
+        chains = min(pl.cdiv(_CHAINS, len(cells)), max(2, terms // _CHAIN_LENGTH))
         sums = [[Variable(b, splat(0, element, w)) for _, w in cells] for _ in range(chains)]
-        for number, inner in enumerate(indices.loops(b, summed, unroll)):
+        unroll = _UNROLL if self.from_memory else max(1, terms)
+        for number, inner in enumerate(machine_loop_nest(b, self.summed, unroll)):
             for total, (cell, width) in zip(sums[number % chains], cells, strict=True):
-                product = multiply(factor(0, cell + inner, width), rhs_at(cell + inner, width))
-                total.set(c.pin(add(total.get(), product)))
+                term = multiply(self._factor(0, cell + inner, width), rhs_at(cell + inner, width))
+                total.set(self.ctx.pin(add(total.get(), term)))
         for (cell, _), partials in zip(cells, zip(*sums, strict=True), strict=True):
-            result.store(cell, functools.reduce(add, [partial.get() for partial in partials]))
+            self.result.store(cell, functools.reduce(add, [partial.get() for partial in partials]))
 
-    outer = [1 if axis in (row_axis, rank - 1) else size for axis, size in enumerate(site.shape)]
-    corners = 1 if from_memory else max(1, _LOOP_TERMS // max(1, math.prod(summed)))
-    for corner in indices.loops(b, outer, math.prod(outer) if rhs.unrolled else corners):
-        for first_column, width in indices.pieces(b, columns, tile_columns):
-            rhs_at: Factor = functools.partial(factor, 1)
-            if rows > _SHARERS * tile_rows and rank - 1 in places[1] and row_axis not in places[1]:
-                rhs_at = packed_rhs(moved(corner, rank - 1, first_column), width)
-            for first_row, height in indices.pieces(b, rows, tile_rows):
-                cells = []
-                for row, column in itertools.product(
-                    range(height), range(0, width, c.target.lanes)
-                ):
-                    cell = moved(corner, rank - 1, first_column + column) if rank else corner
-                    cell = moved(cell, row_axis, first_row + row) if row_axis >= 0 else cell
-                    cells.append((cell, min(c.target.lanes, width - column)))
-                sum_tile(cells, rhs_at)
+
+@rule(jax_p.dot_general_p)
+def _dot(site: Site, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any) -> Array:
+    if site.dtype == bool:
+        raise Unsupported("it works on bools")
+    result = Buffer.allocate(site.ctx, site.shape, site.dtype)
+    if 0 not in site.shape:
+        _Dot(result, lhs, rhs, dimension_numbers).emit()
     return result.read()

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 
+from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler import numbers
 from qjax.lowering.compiler.arrays import Array, Position, from_index
@@ -18,7 +20,7 @@ Operation = Callable[..., Vector]  # (builder, *operands) -> result
 
 def map_vectors(site: Site, function: Callable[..., Vector], *operands: Array) -> Array:
     """`function` of the operands' vectors. Scalars and axes of size 1 broadcast."""
-    b = site.c.b
+    b = site.builder
 
     def vector_of(operand: Array, position: Position, width: int, axis: int) -> Vector:
         own = tuple(
@@ -31,7 +33,7 @@ def map_vectors(site: Site, function: Callable[..., Vector], *operands: Array) -
     def emit(position: Position, width: int, axis: int) -> Vector:
         return function(*[vector_of(operand, position, width, axis) for operand in operands])
 
-    return Array(site.c, site.shape, site.dtype, emit)
+    return Array(site.ctx, site.shape, site.dtype, emit)
 
 
 def _instruction(name: str) -> Operation:
@@ -112,68 +114,87 @@ def _library(name: str) -> Operation:
     return call
 
 
-_LIBRARY_INTRINSICS = ("exp", "exp2", "log", "sin", "cos", "pow")
-_LIBRARY_CALLS = ("tanh", "tan", "erf", "erfc", "log1p", "expm1")
-_NEED_LIBRARY = ("rem", *_LIBRARY_INTRINSICS, *_LIBRARY_CALLS)
+# The functions of floats that take a maths library.
+_LIBRARY = {
+    jax_p.exp_p: _intrinsic("exp"),
+    jax_p.exp2_p: _intrinsic("exp2"),
+    jax_p.log_p: _intrinsic("log"),
+    jax_p.sin_p: _intrinsic("sin"),
+    jax_p.cos_p: _intrinsic("cos"),
+    jax_p.pow_p: _intrinsic("pow"),
+    jax_p.tanh_p: _library("tanh"),
+    jax_p.tan_p: _library("tan"),
+    jax_p.erf_p: _library("erf"),
+    jax_p.erfc_p: _library("erfc"),
+    jax_p.log1p_p: _library("log1p"),
+    jax_p.expm1_p: _library("expm1"),
+}
 
 # For each primitive, its operation on floats ("f"), signed ("s") and unsigned ("u") integers.
 # `contract` lets LLVM fuse a multiplication and an addition, as XLA does.
-OPERATIONS: dict[str, dict[str, Operation]] = {
-    "add": {"f": _instruction("fadd contract"), "su": _instruction("add")},
-    "sub": {"f": _instruction("fsub contract"), "su": _instruction("sub")},
-    "mul": {"f": _instruction("fmul contract"), "su": _instruction("mul")},
-    "div": {"f": _instruction("fdiv"), "s": _division("sdiv"), "u": _division("udiv")},
-    "rem": {"f": _instruction("frem"), "s": _division("srem"), "u": _division("urem")},
-    "max": {"f": _float_extreme("ogt"), "s": _intrinsic("smax"), "u": _intrinsic("umax")},
-    "min": {"f": _float_extreme("olt"), "s": _intrinsic("smin"), "u": _intrinsic("umin")},
-    "neg": {"f": lambda b, x: x._replace(name=b.pure(f"fneg {x}")), "su": _negate},
-    "abs": {"f": _intrinsic("fabs"), "s": lambda b, x: b.intrinsic("smax", x, _negate(b, x))},
-    "sign": {
+OPERATIONS: dict[Primitive, dict[str, Operation]] = {
+    jax_p.add_p: {"f": _instruction("fadd contract"), "su": _instruction("add")},
+    jax_p.sub_p: {"f": _instruction("fsub contract"), "su": _instruction("sub")},
+    jax_p.mul_p: {"f": _instruction("fmul contract"), "su": _instruction("mul")},
+    jax_p.div_p: {"f": _instruction("fdiv"), "s": _division("sdiv"), "u": _division("udiv")},
+    jax_p.rem_p: {"f": _instruction("frem"), "s": _division("srem"), "u": _division("urem")},
+    jax_p.max_p: {"f": _float_extreme("ogt"), "s": _intrinsic("smax"), "u": _intrinsic("umax")},
+    jax_p.min_p: {"f": _float_extreme("olt"), "s": _intrinsic("smin"), "u": _intrinsic("umin")},
+    jax_p.neg_p: {"f": lambda b, x: x._replace(name=b.pure(f"fneg {x}")), "su": _negate},
+    jax_p.abs_p: {"f": _intrinsic("fabs"), "s": lambda b, x: b.intrinsic("smax", x, _negate(b, x))},
+    jax_p.sign_p: {
         "f": _float_sign,
         "s": _integer_sign,
         "u": lambda b, x: b.intrinsic("umin", x, like(x, 1)),
     },
-    "not": {"su": lambda b, x: b.binary("xor", x, -1)},
-    "shift_left": {"su": _shift("shl")},
-    "shift_right_logical": {"su": _shift("lshr")},
-    "shift_right_arithmetic": {"su": _shift("ashr")},
-    "population_count": {"su": _intrinsic("ctpop")},
-    "eq": _comparison("oeq", "eq"),
-    "ne": _comparison("une", "ne"),
-    "is_finite": {"f": lambda b, x: b.compare("olt", b.intrinsic("fabs", x), np.inf)},
-    **{name: _comparison("o" + name, name) for name in ("lt", "le", "gt", "ge")},
-    **{name: {"su": _instruction(name)} for name in ("and", "or", "xor")},
-    **{name: {"f": _intrinsic(name)} for name in ("sqrt", "floor", "ceil", *_LIBRARY_INTRINSICS)},
-    **{name: {"f": _library(name)} for name in _LIBRARY_CALLS},
+    jax_p.not_p: {"su": lambda b, x: b.binary("xor", x, -1)},
+    jax_p.shift_left_p: {"su": _shift("shl")},
+    jax_p.shift_right_logical_p: {"su": _shift("lshr")},
+    jax_p.shift_right_arithmetic_p: {"su": _shift("ashr")},
+    jax_p.population_count_p: {"su": _intrinsic("ctpop")},
+    jax_p.eq_p: _comparison("oeq", "eq"),
+    jax_p.ne_p: _comparison("une", "ne"),
+    jax_p.is_finite_p: {"f": lambda b, x: b.compare("olt", b.intrinsic("fabs", x), np.inf)},
+    jax_p.lt_p: _comparison("olt", "lt"),
+    jax_p.le_p: _comparison("ole", "le"),
+    jax_p.gt_p: _comparison("ogt", "gt"),
+    jax_p.ge_p: _comparison("oge", "ge"),
+    jax_p.and_p: {"su": _instruction("and")},
+    jax_p.or_p: {"su": _instruction("or")},
+    jax_p.xor_p: {"su": _instruction("xor")},
+    jax_p.sqrt_p: {"f": _intrinsic("sqrt")},
+    jax_p.floor_p: {"f": _intrinsic("floor")},
+    jax_p.ceil_p: {"f": _intrinsic("ceil")},
+    **{primitive: {"f": operation} for primitive, operation in _LIBRARY.items()},
 }
-OPERATIONS["add_any"] = OPERATIONS["add"]
+OPERATIONS[jax_p.add_jaxvals_p] = OPERATIONS[jax_p.add_p]
 
 
-def operation_for(primitive: str, dtype: numbers.DType) -> Operation:
+def operation_for(primitive: Primitive, dtype: numbers.DType) -> Operation:
     for kinds, operation in OPERATIONS[primitive].items():
         if numbers.kind(dtype) in kinds:
             return operation
     raise Unsupported(f"it works on {dtype}")
 
 
-def _index_of(b: Builder, primitive: str, operands: Sequence[Index]) -> Index | None:
+def _index_of(b: Builder, primitive: Primitive, operands: Sequence[Index]) -> Index | None:
     """The result as an index, where the operands' form allows."""
     x, y = operands
-    if isinstance(x, int) and primitive in ("mul", "max", "min"):
+    if isinstance(x, int) and primitive in (jax_p.mul_p, jax_p.max_p, jax_p.min_p):
         x, y = y, x
-    if primitive in ("add", "sub"):
-        return x + y * (1 if primitive == "add" else -1)
+    if primitive in (jax_p.add_p, jax_p.sub_p):
+        return x + y * (1 if primitive is jax_p.add_p else -1)
     if not isinstance(y, int):
         return None
     low, high = indices.bounds(x)
-    if primitive == "mul":
+    if primitive is jax_p.mul_p:
         return x * y
-    if primitive == "max":
+    if primitive is jax_p.max_p:
         return indices.clamp(b, x, y, max(y, high))
-    if primitive == "min":
+    if primitive is jax_p.min_p:
         return indices.clamp(b, x, min(y, low), y)
-    if primitive in ("div", "rem") and low >= 0 and y > 0:
-        return indices.divide(b, x, y)[primitive == "rem"]
+    if primitive in (jax_p.div_p, jax_p.rem_p) and low >= 0 and y > 0:
+        return indices.divide(b, x, y)[primitive is jax_p.rem_p]
     return None
 
 
@@ -182,45 +203,52 @@ def _as_known_index(site: Site, index: Index | None) -> Array | None:
         return None
     (low, high), limits = indices.bounds(index), np.iinfo(site.dtype)
     fits = limits.min <= low and high <= limits.max
-    return from_index(site.c, index, site.dtype) if fits else None
+    return from_index(site.ctx, index, site.dtype) if fits else None
 
 
 @rule(*OPERATIONS)
 def apply_operation(site: Site, *operands: Array, **_: Any) -> Array:
-    c, primitive = site.c, site.equation.primitive.name
+    ctx, primitive = site.ctx, site.primitive
     if len({operand.dtype for operand in operands}) > 1:
         raise Unsupported("its operands differ in type")
     known = [operand.index for operand in operands if operand.index is not None]
-    if len(known) == 2 and (result := _as_known_index(site, _index_of(c.b, primitive, known))):
+    if len(known) == 2 and (
+        result := _as_known_index(site, _index_of(ctx.builder, primitive, known))
+    ):
         return result
     dtype = operands[0].dtype
-    if primitive == "mul" and dtype != site.dtype:
+    if primitive is jax_p.mul_p and dtype != site.dtype:
         raise Unsupported("it changes the type")
-    if primitive in _NEED_LIBRARY and numbers.kind(dtype) == "f" and not c.target.has_math_library:
-        raise Unsupported(f"{c.target.name} has no library that computes it")
+    needs_library = primitive in (jax_p.rem_p, *_LIBRARY) and numbers.kind(dtype) == "f"
+    if needs_library and not ctx.target.has_math_library:
+        raise Unsupported(f"{ctx.target.name} has no library that computes it")
     operation = operation_for(primitive, dtype)
     return map_vectors(
         site,
-        lambda *vectors: numbers.round_to(c.b, c.target, operation(c.b, *vectors), site.dtype),
+        lambda *vectors: numbers.round_to(
+            ctx.builder, ctx.target, operation(ctx.builder, *vectors), site.dtype
+        ),
         *operands,
     )
 
 
-@rule("convert_element_type")
+@rule(jax_p.convert_element_type_p)
 def _convert(site: Site, x: Array, **_: Any) -> Array:
-    c = site.c
+    ctx = site.ctx
     if x.dtype == site.dtype:
         return x
     return _as_known_index(site, x.index) or map_vectors(
-        site, lambda vector: numbers.convert(c.b, c.target, vector, x.dtype, site.dtype), x
+        site,
+        lambda vector: numbers.convert(ctx.builder, ctx.target, vector, x.dtype, site.dtype),
+        x,
     )
 
 
-@rule("bitcast_convert_type")
+@rule(jax_p.bitcast_convert_type_p)
 def _bitcast(site: Site, x: Array, **_: Any) -> Array:
     if x.dtype.itemsize != site.dtype.itemsize:
         raise Unsupported("it changes the width")
-    b, target = site.c.b, site.c.target
+    b, target = site.builder, site.target
 
     def reinterpret(vector: Vector) -> Vector:
         bits = numbers.to_memory(b, target, vector, x.dtype)
@@ -230,15 +258,15 @@ def _bitcast(site: Site, x: Array, **_: Any) -> Array:
     return map_vectors(site, reinterpret, x)
 
 
-@rule("round")
+@rule(jax_p.round_p)
 def _round(site: Site, x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
     name = "rint" if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN else "round"
-    return map_vectors(site, lambda vector: site.c.b.intrinsic(name, vector), x)
+    return map_vectors(site, lambda vector: site.builder.intrinsic(name, vector), x)
 
 
-@rule("select_n")
+@rule(jax_p.select_n_p)
 def _select(site: Site, which: Array, *cases: Array) -> Array:
-    b = site.c.b
+    b = site.builder
 
     def choose(number: Vector, result: Vector, *others: Vector) -> Vector:
         for case, other in enumerate(others, 1):
@@ -248,6 +276,6 @@ def _select(site: Site, which: Array, *cases: Array) -> Array:
     return map_vectors(site, choose, which, *cases)
 
 
-@rule("copy", "copy_p", "stop_gradient", "multiple_of", "pvary")
+@rule(jax_p.copy_p, jax_p.stop_gradient_p, jax_p.multiple_of_p, jax_p.pvary_p)
 def _identity(site: Site, x: Array, **_: Any) -> Array:
     return x

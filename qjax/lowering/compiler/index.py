@@ -4,9 +4,8 @@ Their constant parts end up as address offsets, and their bounds make most clamp
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from qjax.lowering.compiler.ir import Builder
@@ -88,8 +87,8 @@ def emit(b: Builder, index: Index) -> str:
     total = None
     # Oldest first, so that the part which an inner loop does not change can be hoisted.
     for term, factor in sorted(index.terms, key=lambda item: (len(item[0].name), item[0].name)):
-        product = term.name if factor == 1 else b.pure(f"mul i64 {term.name}, {factor}")
-        total = product if total is None else b.pure(f"add i64 {total}, {product}")
+        scaled = term.name if factor == 1 else b.pure(f"mul i64 {term.name}, {factor}")
+        total = scaled if total is None else b.pure(f"add i64 {total}, {scaled}")
     return b.pure(f"add i64 {total}, {index.constant}") if index.constant else str(total)
 
 
@@ -145,35 +144,3 @@ def unravel(b: Builder, flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:
         flat, remainder = divide(b, flat, size)
         position.append(remainder)
     return (flat, *reversed(position)) if shape else ()
-
-
-def machine_loop(b: Builder, count: int, unroll: int = 1) -> Iterator[Index]:
-    """Emits the body of a `for` statement as a loop over range(count), `unroll` steps a trip."""
-    trips = count // unroll if count >= 2 * unroll else 0
-    if trips:
-        with b.count(0, trips) as counter:
-            yield from (unknown(counter, 0, trips - 1) * unroll + step for step in range(unroll))
-    yield from range(trips * unroll, count)
-
-
-def loop(b: Builder, count: int, unroll: int = 1) -> Iterator[Index]:
-    """A `machine_loop` over a value's elements, or with no stack to index, straight-line code."""
-    return machine_loop(b, count, unroll) if b.target.has_stack else iter(range(count))
-
-
-def loops(b: Builder, shape: Sequence[int], unroll: int = 1) -> Iterator[tuple[Index, ...]]:
-    """Like `loop`, for every position in `shape`. The innermost axes are the ones unrolled."""
-    if math.prod(shape) <= unroll:
-        yield from itertools.product(*map(range, shape))
-        return
-    for first in loop(b, shape[0], max(1, unroll // math.prod(shape[1:]))):
-        for rest in loops(b, shape[1:], unroll):
-            yield first, *rest
-
-
-def pieces(b: Builder, size: int, piece: int, unroll: int = 1) -> Iterator[tuple[Index, int]]:
-    """Like `loop`, for the (start, size) of the pieces of an axis. The last may be short."""
-    for number in loop(b, size // piece, unroll):
-        yield number * piece, piece
-    if size % piece:
-        yield size - size % piece, size % piece

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.experimental import pallas as pl
 
 from qjax.lowering.compiler.target import Target
 
@@ -217,7 +218,7 @@ class Builder:
             self._entry.append(f"{name} = alloca [{size} x i8], align 32, addrspace({space})")
             return self.placed(name, space)
         self._entry.append(f"{name} = getelementptr i8, ptr %arena, i64 {self.arena_bytes}")
-        self.arena_bytes += -(-size // CACHE_LINE) * CACHE_LINE
+        self.arena_bytes += pl.cdiv(size, CACHE_LINE) * CACHE_LINE
         return name
 
     def label(self) -> str:

@@ -13,10 +13,10 @@ from qjax.lowering.compiler.rules import Site, rule
 from qjax.pallas import primitives
 
 
-@rule("qjax_lookup")
+@rule(primitives.lookup_p)
 def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     """A load for each lane, which beats the gather instructions of many processors."""
-    c, b, values = site.c, site.c.b, table.values
+    ctx, b, values = site.ctx, site.builder, table.values
     pointer, element = b.table(values), "float" if values.dtype.kind == "f" else "i32"
 
     def clamped(places: Vector) -> Vector:
@@ -25,8 +25,8 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     # Lanes leave a register faster through memory than by extraction, provided that they are
     # stored well before they are loaded. `volatile` keeps LLVM from undoing that.
     spills: dict[Vector, str] = {}
-    if c.target.has_stack and c.unrolls(index):
-        for position, width in c.sweep(index.shape):
+    if ctx.target.has_stack and ctx.unrolls(index):
+        for position, width in ctx.machine_loop_over_vectors(index.shape):
             if (places := index.at(position, width)) not in spills:
                 spills[places] = b.allocate(4 * width)
                 b.statement(f"store volatile {clamped(places)}, ptr {spills[places]}, align 4")
@@ -57,9 +57,9 @@ def _by_selection(b: Builder, table: Sequence[int], codes: Vector) -> Vector:
     return remaining[0]
 
 
-@rule("qjax_lookup_bytes")
+@rule(primitives.lookup_bytes_p)
 def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
-    b, target = site.c.b, site.c.target
+    b, target = site.builder, site.target
     sixteen = np.resize(table, 16).tolist()
     entries = constant(sixteen * (target.lanes // 4), "i8")
 
@@ -75,15 +75,15 @@ def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
     return map_vectors(site, look_up, words)
 
 
-@rule("qjax_top_bytes")
+@rule(primitives.top_bytes_p)
 def _top_bytes(site: Site, words: Array, *, zero: int) -> Array:
-    b = site.c.b
+    b = site.builder
 
     def emit(position: Position, width: int, axis: int) -> Vector:
         if width > 1 and axis != len(position) - 1:
             return lane_by_lane(b, lambda at: emit(at, 1, -1), position, width, axis)
         *outer, place, row = position
-        if site.c.target.lanes == 1 and isinstance(place, int):  # No instruction works on bytes.
+        if site.target.lanes == 1 and isinstance(place, int):  # No instruction works on bytes.
             top = b.binary("shl", b.binary("lshr", words.at((*outer, row), width), 8 * place), 24)
             return b.binary("sub", top, zero << 24)
         levels = b.binary("sub", b.as_integers(words.at((*outer, row), width), 8), zero)
@@ -95,4 +95,4 @@ def _top_bytes(site: Site, words: Array, *, zero: int) -> Array:
         order = [i for word in range(width) for i in (blank, blank, blank, 4 * word + place)]
         return b.as_integers(b.shuffle(levels, order, like(levels, 0)), 32)
 
-    return Array(site.c, site.shape, site.dtype, emit)
+    return Array(site.ctx, site.shape, site.dtype, emit)

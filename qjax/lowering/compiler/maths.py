@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler.arrays import Array
 from qjax.lowering.compiler.elementwise import apply_operation
 from qjax.lowering.compiler.rules import RULES, Rule, Site, inline, rule
@@ -41,9 +42,9 @@ def _exp2(x: jax.Array) -> jax.Array:
 def _doubled(result: jax.Array, shifted: jax.Array) -> jax.Array:
     """`result * 2 ** (shifted - _ROUNDER)`."""
     # The power of two goes on in two halves, since it may be out of range when the result is not.
-    exponent = lax.bitcast_convert_type(shifted, jnp.int32) << 10 >> 10
+    exponent = (lax.bitcast_convert_type(shifted, jnp.int32) << 10) >> 10
     for half in (exponent >> 1, exponent - (exponent >> 1)):
-        result *= lax.bitcast_convert_type(half + 127 << 23, jnp.float32)
+        result *= lax.bitcast_convert_type((half + 127) << 23, jnp.float32)
     return result
 
 
@@ -64,39 +65,37 @@ def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Rule:
     def apply(site: Site, x: Array, **_: Any) -> Array:
         if x.dtype == jnp.float64:
             return apply_operation(site, x)
-        result = inline(site.c, lambda x: function(x.astype(jnp.float32)).astype(x.dtype), x)
+        result = inline(site.ctx, lambda x: function(x.astype(jnp.float32)).astype(x.dtype), x)
         return result.stored() if site.uses > 1 else result  # Too costly to compute again.
 
     return apply
 
 
 def _defined_as(function: Callable[..., jax.Array]) -> Rule:
-    return lambda site, *operands, **_: inline(site.c, function, *operands)
+    return lambda site, *operands, **_: inline(site.ctx, function, *operands)
 
 
-RULES.update(
-    exp=_in_float32(_exp),
-    tanh=_in_float32(_tanh),
-    logistic=_defined_as(_logistic),
-    rsqrt=_defined_as(lambda x: 1 / lax.sqrt(x)),
-    square=_defined_as(lambda x: x * x),
-    clamp=_defined_as(lambda low, x, high: lax.min(lax.max(x, low), high)),
-)
+RULES[jax_p.exp_p] = _in_float32(_exp)
+RULES[jax_p.tanh_p] = _in_float32(_tanh)
+RULES[jax_p.logistic_p] = _defined_as(_logistic)
+RULES[jax_p.rsqrt_p] = _defined_as(lambda x: 1 / lax.sqrt(x))
+RULES[jax_p.square_p] = _defined_as(lambda x: x * x)
+RULES[jax_p.clamp_p] = _defined_as(lambda low, x, high: lax.min(lax.max(x, low), high))
 
 
-@rule("exp2")
+@rule(jax_p.exp2_p)
 def _power_of_two(site: Site, x: Array, **_: Any) -> Array:
-    return (apply_operation if site.c.target.has_math_library else _in_float32(_exp2))(site, x)
+    return (apply_operation if site.target.has_math_library else _in_float32(_exp2))(site, x)
 
 
-@rule("pow")
+@rule(jax_p.pow_p)
 def _power(site: Site, x: Array, y: Array) -> Array:
     if y.dtype != x.dtype:
-        y = inline(site.c, lambda y: y.astype(x.dtype), y)
+        y = inline(site.ctx, lambda y: y.astype(x.dtype), y)
     return apply_operation(site, x, y)
 
 
-@rule("integer_pow")
+@rule(jax_p.integer_pow_p)
 def _integer_power(site: Site, x: Array, *, y: int) -> Array:
     def power(x: jax.Array, exponent: int) -> jax.Array:
         if exponent < 0:
@@ -106,4 +105,4 @@ def _integer_power(site: Site, x: Array, *, y: int) -> Array:
         square = power(x * x, exponent // 2)
         return square * x if exponent % 2 else square
 
-    return inline(site.c, lambda x: power(x, y), x)
+    return inline(site.ctx, lambda x: power(x, y), x)

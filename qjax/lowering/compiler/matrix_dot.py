@@ -11,6 +11,7 @@ from qjax.lowering.compiler.index import Index
 from qjax.lowering.compiler.ir import Builder, Vector, splat
 from qjax.lowering.compiler.rules import Site, rule
 from qjax.lowering.compiler.target import MatrixUnit
+from qjax.pallas import primitives
 from qjax.pallas.matrix_step import TEAM
 
 Rows = Sequence[Sequence[Vector]]  # Scalars, for each row of w or of x.
@@ -18,9 +19,9 @@ Rows = Sequence[Sequence[Vector]]  # Scalars, for each row of w or of x.
 _ZERO = splat(0, "float", 1)
 
 
-@rule("qjax_bfloat16_pair")
+@rule(primitives.bfloat16_pair_p)
 def _bfloat16_pair(site: Site, low: Array, high: Array) -> Array:
-    b = site.c.b
+    b = site.builder
 
     def pair(low: Vector, high: Vector) -> Vector:
         in_turn = [lane + start for lane in range(low.width) for start in (0, low.width)]
@@ -51,10 +52,10 @@ def _multiply(b: Builder, unit: MatrixUnit, x: Rows, w: Rows, sums: Rows) -> Row
     ]
 
 
-def _row_to_bring(c: Context, unit: MatrixUnit, kept: int, first: int, shared: bool) -> Index:
+def _row_to_bring(ctx: Context, unit: MatrixUnit, kept: int, first: int, shared: bool) -> Index:
     """The row of x that this lane brings, for the sums of each lane's kept rows from `first` on."""
-    b = c.b
-    rest, within = indices.divide(b, c.lane, unit.spacing)
+    b = ctx.builder
+    rest, within = indices.divide(b, ctx.lane, unit.spacing)
     outer, member = indices.divide(b, rest, TEAM)
     taker, row = indices.divide(b, outer * unit.spacing + within, unit.x_rows)
     if shared:
@@ -70,15 +71,15 @@ def _tiles(rows: int, room: int) -> list[list[int]]:
     return [[min(first + i, rows - 1) for i in range(room)] for first in range(0, rows, room)]
 
 
-@rule("qjax_matrix_dot")
+@rule(primitives.matrix_dot_p)
 def _matrix_dot(site: Site, *operands: Array, structure: Any) -> Array:
-    c, b, unit = site.c, site.c.b, site.c.target.matrix_unit
+    ctx, b, unit = site.ctx, site.builder, site.target.matrix_unit
     assert unit
     before, pairs, x, share, terms = structure.unflatten(operands)
     (groups, sharers, quads, rows), kept, part = pairs[0].shape, site.shape[0], share.as_index()
 
     def dots(group: int, w_rows: list[int], x_rows: list[int]) -> Rows:
-        brought = _row_to_bring(c, unit, kept, x_rows[0], sharers > 1)
+        brought = _row_to_bring(ctx, unit, kept, x_rows[0], sharers > 1)
         start = [terms.offsets.at((row, group)) if terms.offsets else _ZERO for row in x_rows]
         sums: Rows = [start] * len(w_rows)
         for quad, first in itertools.product(range(quads), range(0, len(pairs), 2)):
@@ -96,13 +97,13 @@ def _matrix_dot(site: Site, *operands: Array, structure: Any) -> Array:
         found = dots(group, w_rows, x_rows)
         for x_row, w_row in itertools.product(dict.fromkeys(x_rows), dict.fromkeys(w_rows)):
             dot = found[w_rows.index(w_row)][x_rows.index(x_row)]
-            scaled = b.binary("fmul contract", dot, terms.step.at((group, w_row)))
+            scaled = b.binary("fmul contract", dot, terms.scales.delta.at((group, w_row)))
             total = b.binary("fadd contract", totals[x_row, w_row], scaled)
-            if terms.minimum:
-                factors = terms.sums.at((x_row, group)), terms.minimum.at((group, w_row))
+            if minimum := terms.scales.minimum:
+                factors = terms.sums.at((x_row, group)), minimum.at((group, w_row))
                 total = b.binary("fsub contract", total, b.binary("fmul contract", *factors))
             totals[x_row, w_row] = total
-    result = Buffer.allocate(c, site.shape, site.dtype)
+    result = Buffer.allocate(ctx, site.shape, site.dtype)
     for cell, total in totals.items():
         result.store(cell, total)
     return result.read()

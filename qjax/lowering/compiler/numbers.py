@@ -86,7 +86,7 @@ _EXPONENT_GAP = (127 - 15) << 23  # Between the exponent biases of float32 and f
 
 
 def _widen_float16(b: Builder, bits: Vector) -> Vector:
-    # No step makes a float32 subnormal, which XLA's threads would flush to zero.
+    # Nothing here makes a float32 subnormal, which XLA's threads would flush to zero.
     magnitude = b.binary("and", bits, 0x7FFF)
     normal = b.binary("add", b.binary("shl", magnitude, 13), _EXPONENT_GAP)
     subnormal = b.cast(
@@ -105,7 +105,7 @@ def _narrow_to_float16(b: Builder, value: Vector) -> Vector:
     bits = b.cast("bitcast", magnitude, "i32")
     normal = _shift_to_nearest_even(b, b.binary("sub", bits, _EXPONENT_GAP), 13)
     normal = b.intrinsic("umin", normal, like(normal, 0x7C00))
-    # The last bit of 0.5 is worth float16's smallest step, so this sum does the rounding.
+    # The last bit of 0.5 is worth float16's smallest increment, so this sum does the rounding.
     subnormal = b.binary("and", b.cast("bitcast", b.binary("fadd", magnitude, 0.5), "i32"), 0x7FF)
     result = b.select(b.compare("olt", magnitude, 2**-14), subnormal, normal)
     result = b.select(b.compare("uno", value, 0), like(result, 0x7E00), result)

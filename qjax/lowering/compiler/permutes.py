@@ -12,6 +12,7 @@ from qjax.lowering.compiler.arrays import Array, Position, lane_by_lane
 from qjax.lowering.compiler.elementwise import map_vectors
 from qjax.lowering.compiler.ir import Builder, Vector, like
 from qjax.lowering.compiler.rules import Site, rule
+from qjax.pallas import primitives
 
 _EACH_NIBBLE = 0x11111111
 
@@ -26,9 +27,9 @@ def _selectors(b: Builder, order: Sequence[int]) -> int:
     return sum(byte << (place * b.target.permute.selector_bits) for place, byte in enumerate(order))
 
 
-@rule("qjax_permute_bytes")
+@rule(primitives.permute_bytes_p)
 def _permute_bytes(site: Site, low: Array, high: Array, *, order: Sequence[int]) -> Array:
-    b = site.c.b
+    b = site.builder
     return map_vectors(
         site, lambda low, high: _permute(b, low, high, like(low, _selectors(b, order))), low, high
     )
@@ -91,9 +92,9 @@ def look_up_bytes(b: Builder, table: Sequence[int], codes: Vector) -> Vector:
     return _by_nibbles(b, np.asarray(table), nibbles)
 
 
-@rule("qjax_lookup_nibbles")
+@rule(primitives.lookup_nibbles_p)
 def _lookup_nibbles(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
-    b = site.c.b
+    b = site.builder
 
     def entries(position: Position) -> Vector:
         *outer, half, row = position
@@ -103,4 +104,4 @@ def _lookup_nibbles(site: Site, words: Array, *, table: tuple[int, ...]) -> Arra
     def emit(position: Position, width: int, axis: int) -> Vector:
         return lane_by_lane(b, entries, position, width, axis)
 
-    return Array(site.c, site.shape, site.dtype, emit)
+    return Array(site.ctx, site.shape, site.dtype, emit)

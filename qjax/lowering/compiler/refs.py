@@ -6,7 +6,8 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
-from qjax import _jax_private
+from qjax import _compat
+from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Array, Buffer, from_index
 from qjax.lowering.compiler.rules import Site, Unsupported, inline, rule
@@ -14,12 +15,12 @@ from qjax.lowering.compiler.rules import Site, Unsupported, inline, rule
 
 def _select(ref: Buffer, tree: Any, operands: Sequence[Array]) -> Buffer:
     """The view that a `get` or a `swap` refers to."""
-    steps = _jax_private.ref_indices(tree, operands)
-    if steps is None:
+    indexers = _compat.ref_indices(tree, operands)
+    if indexers is None:
         raise Unsupported("it reshapes or bitcasts a ref")
-    for step in steps:
+    for indexer in indexers:
         starts, shape, strides = [], [], []
-        for item, size, stride in zip(step, ref.shape, ref.strides, strict=True):
+        for item, size, stride in zip(indexer, ref.shape, ref.strides, strict=True):
             if isinstance(item, pl.Slice):
                 length, spacing, start = _length(item, size), int(item.stride), _index(item.start)
                 last_start = size - 1 - max(0, length - 1) * spacing
@@ -27,7 +28,7 @@ def _select(ref: Buffer, tree: Any, operands: Sequence[Array]) -> Buffer:
                 strides.append(stride * spacing)
             else:
                 start, last_start = _index(item), size - 1
-            starts.append(indices.within(ref.c.b, start, size, max(0, last_start)))
+            starts.append(indices.within(ref.ctx.builder, start, size, max(0, last_start)))
         if 0 in ref.shape and 0 not in shape:
             raise Unsupported("it indexes an empty ref")
         offset = ref.offset + indices.weighted_sum(starts, ref.strides)
@@ -51,16 +52,16 @@ def _index(value: Any) -> indices.Index:
     return value.as_index()
 
 
-@rule("get")
+@rule(jax_p.get_p)
 def _get(site: Site, ref: Buffer, *operands: Array, tree: Any) -> Array:
     value = _select(ref, tree, operands).read()
     if not value.shape and value.dtype.kind == "i":
-        return from_index(site.c, value.as_index(), value.dtype)
+        return from_index(site.ctx, value.as_index(), value.dtype)
     # Loads are put off until a value is needed, which is only right if the memory stays as it is.
     return value.stored() if ref.pointer in site.overwritten else value
 
 
-@rule("swap")
+@rule(jax_p.swap_p)
 def _swap(site: Site, ref: Buffer, value: Array, *operands: Array, tree: Any) -> Array:
     view = _select(ref, tree, operands)
     old = view.read().stored() if site.uses else view.read()
@@ -68,8 +69,8 @@ def _swap(site: Site, ref: Buffer, value: Array, *operands: Array, tree: Any) ->
     return old
 
 
-@rule("addupdate")
+@rule(jax_p.addupdate_p)
 def _add_update(site: Site, ref: Buffer, value: Array, *operands: Array, tree: Any) -> list[Array]:
     view = _select(ref, tree, operands)
-    view.assign(inline(site.c, lambda old, change: old + change, view.read(), value))
+    view.assign(inline(site.ctx, lambda old, change: old + change, view.read(), value))
     return []

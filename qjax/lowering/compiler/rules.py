@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,9 +10,11 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from qjax import _jax_private
+from qjax import _compat
 from qjax.lowering.compiler import numbers
 from qjax.lowering.compiler.arrays import Array, Buffer, Context, Shape, full, row_major_strides
+from qjax.lowering.compiler.ir import Builder
+from qjax.lowering.compiler.target import Target
 
 Value = Array | Buffer
 
@@ -31,6 +34,10 @@ class Unsupported(NotImplementedError):
         )
 
 
+class NoRule(Unsupported):
+    """The primitive has no rule at all. Raised with the reason and the primitive."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Site:
     """An equation being compiled.
@@ -40,10 +47,22 @@ class Site:
       uses: how often the results are read.
     """
 
-    c: Context
+    ctx: Context
     equation: core.JaxprEqn
     overwritten: frozenset[str]
     uses: int
+
+    @property
+    def builder(self) -> Builder:
+        return self.ctx.builder
+
+    @property
+    def target(self) -> Target:
+        return self.ctx.target
+
+    @property
+    def primitive(self) -> core.Primitive:
+        return self.equation.primitive
 
     @property
     def shape(self) -> Shape:
@@ -56,11 +75,11 @@ class Site:
 
 # rule(site, *operands, **parameters) gives the result, or a list of them.
 Rule = Callable[..., Any]
-RULES: dict[str, Rule] = {}
+RULES: dict[core.Primitive, Rule] = {}
 _R = TypeVar("_R", bound=Rule)
 
 
-def rule(*primitives: str) -> Callable[[_R], _R]:
+def rule(*primitives: core.Primitive) -> Callable[[_R], _R]:
     def register(function: _R) -> _R:
         RULES.update(dict.fromkeys(primitives, function))
         return function
@@ -68,71 +87,82 @@ def rule(*primitives: str) -> Callable[[_R], _R]:
     return register
 
 
-def constant(c: Context, value: Any, aval: Any) -> Array:
+def constant(ctx: Context, value: Any, aval: Any) -> Array:
     array = np.asarray(value, aval.dtype)
     if not array.shape:
-        return full(c, (), array.dtype, array)
-    pointer = c.b.table(array)
-    return Buffer(c, pointer, array.shape, array.dtype, row_major_strides(array.shape)).read()
+        return full(ctx, (), array.dtype, array)
+    pointer = ctx.builder.table(array)
+    return Buffer(ctx, pointer, array.shape, array.dtype, row_major_strides(array.shape)).read()
 
 
 def evaluate(
-    c: Context, jaxpr: Any, arguments: Sequence[Value], overwritten: frozenset[str] = frozenset()
+    ctx: Context, jaxpr: Any, arguments: Sequence[Value], overwritten: frozenset[str] = frozenset()
 ) -> list[Any]:
     """Emits a jaxpr. `overwritten` are the buffers that are written while its results live."""
     # Constants come with a closed jaxpr, unless they are passed as its first arguments.
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     closed = [
-        constant(c, jaxpr.consts[i], inputs[i].aval) for i in range(len(inputs) - len(arguments))
+        constant(ctx, jaxpr.consts[i], inputs[i].aval) for i in range(len(inputs) - len(arguments))
     ]
     values: dict[Any, Any] = dict(zip(inputs, [*closed, *arguments], strict=True))
 
     def read(atom: Any) -> Any:
-        return constant(c, atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+        return (
+            constant(ctx, atom.val, atom.aval) if isinstance(atom, core.Literal) else values[atom]
+        )
 
     atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
     uses = collections.Counter(atom for atom in atoms if not isinstance(atom, core.Literal))
     last_write = {
-        ref: number
-        for number, equation in enumerate(jaxpr.eqns)
-        for ref in _jax_private.written_refs(equation)
+        ref: number for number, refs in enumerate(_compat.written_refs(jaxpr)) for ref in refs
     }
     for number, equation in enumerate(jaxpr.eqns):
         pending = [ref for ref, last in last_write.items() if last >= number and ref in values]
         later = {values[ref].pointer for ref in pending}
-        site = Site(c, equation, overwritten | later, sum(uses[v] for v in equation.outvars))
+        site = Site(ctx, equation, overwritten | later, sum(uses[v] for v in equation.outvars))
         operands = [read(atom) for atom in equation.invars]
         for variable, result in zip(equation.outvars, _apply(site, operands), strict=True):
-            values[variable] = _kept_shallow(c, result, operands) if uses[variable] else result
+            values[variable] = _kept_shallow(ctx, result, operands) if uses[variable] else result
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _kept_shallow(c: Context, result: Array, operands: Sequence[Value]) -> Array:
+def _kept_shallow(ctx: Context, result: Array, operands: Sequence[Value]) -> Array:
     """`result`, computed now if it ends too long a chain of recipes."""
-    depth = 1 + max((c.depths.get(x, 0) for x in operands if isinstance(x, Array)), default=0)
-    too_deep = c.depths.setdefault(result, depth) > _LONGEST_CHAIN
+    depth = 1 + max((ctx.depths.get(x, 0) for x in operands if isinstance(x, Array)), default=0)
+    too_deep = ctx.depths.setdefault(result, depth) > _LONGEST_CHAIN
     return result.stored() if too_deep and result.index is None else result
 
 
 def _apply(site: Site, operands: Sequence[Value]) -> Sequence[Any]:
     equation = site.equation
-    name = equation.primitive.name
+    primitive = equation.primitive
     try:
-        if name not in RULES:
-            raise Unsupported("it is outside the compiled subset of Pallas")
+        if primitive not in RULES:
+            _compat.primitives.check_found(primitive)
+            raise NoRule("it is outside the compiled subset of Pallas", primitive)
         for atom in (*equation.invars, *equation.outvars):
             if (dtype := atom.aval.dtype.name) not in numbers.ELEMENTS:  # type: ignore[attr-defined]
                 raise Unsupported(f"it works on {dtype}")
-        results = RULES[name](site, *operands, **equation.params)
+        results = RULES[primitive](site, *operands, **equation.params)
     except Unsupported as error:
         # Within a function of jax.numpy there is no line of the user's, but its caller has one.
-        error.primitive = error.primitive or name
+        error.primitive = error.primitive or primitive.name
         error.line = error.line or source_info_util.summarize(equation.source_info)
         raise
-    return results if equation.primitive.multiple_results else [results]
+    except TypeError:
+        _check_parameters(site, operands)
+        raise
+    return results if primitive.multiple_results else [results]
 
 
-def inline(c: Context, function: Callable[..., jax.Array], *operands: Array) -> Array:
+def _check_parameters(site: Site, operands: Sequence[Value]) -> None:
+    try:
+        inspect.signature(RULES[site.primitive]).bind(site, *operands, **site.equation.params)
+    except TypeError as error:
+        raise _compat.Drift(f"has changed the parameters of `{site.primitive}` ({error})") from None
+
+
+def inline(ctx: Context, function: Callable[..., jax.Array], *operands: Array) -> Array:
     """Compiles a JAX function of the operands: a rule written in terms of other primitives."""
     types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
-    return evaluate(c, jax.make_jaxpr(function)(*types), operands)[0]
+    return evaluate(ctx, jax.make_jaxpr(function)(*types), operands)[0]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler import numbers
 from qjax.lowering.compiler.arrays import (
@@ -22,7 +23,9 @@ from qjax.lowering.compiler.rules import Site, rule
 
 
 def _view(site: Site, x: Array, emit: Callable[[Position, int, int], Vector]) -> Array:
-    return Array(site.c, site.shape, site.dtype, emit, x.in_memory, None if site.shape else x.index)
+    return Array(
+        site.ctx, site.shape, site.dtype, emit, x.in_memory, None if site.shape else x.index
+    )
 
 
 def _rearranged(site: Site, x: Array, axes: Sequence[int | None]) -> Array:
@@ -32,12 +35,12 @@ def _rearranged(site: Site, x: Array, axes: Sequence[int | None]) -> Array:
         own = tuple(0 if source is None else position[source] for source in axes)
         if axis in axes:
             return x.at(own, width, axes.index(axis))
-        return site.c.b.broadcast(x.at(own), width)
+        return site.builder.broadcast(x.at(own), width)
 
     return _view(site, x, emit)
 
 
-@rule("broadcast_in_dim")
+@rule(jax_p.broadcast_in_dim_p)
 def _broadcast_in_dim(
     site: Site, x: Array, *, broadcast_dimensions: Sequence[int], **_: Any
 ) -> Array:
@@ -45,22 +48,22 @@ def _broadcast_in_dim(
     return _rearranged(site, x, [None if size == 1 else axis for axis, size in pairs])
 
 
-@rule("broadcast_to")
+@rule(jax_p.broadcast_to_p)
 def _broadcast_to(site: Site, x: Array, **_: Any) -> Array:
     rank = len(site.shape)
     return _broadcast_in_dim(site, x, broadcast_dimensions=range(rank - len(x.shape), rank))
 
 
-@rule("transpose")
+@rule(jax_p.transpose_p)
 def _transpose(site: Site, x: Array, *, permutation: Sequence[int]) -> Array:
     return _rearranged(site, x, np.argsort(permutation).tolist())
 
 
-@rule("reshape", "squeeze")
+@rule(jax_p.reshape_p, jax_p.squeeze_p)
 def _reshape(site: Site, x: Array, **parameters: Any) -> Array:
-    b = site.c.b
+    b = site.builder
     order = list(range(len(x.shape)))
-    if site.equation.primitive.name == "reshape" and parameters["dimensions"]:
+    if site.primitive is jax_p.reshape_p and parameters["dimensions"]:
         order = list(parameters["dimensions"])
     shape = [x.shape[axis] for axis in order]
     strides, own_strides = row_major_strides(site.shape), row_major_strides(shape)
@@ -80,42 +83,42 @@ def _reshape(site: Site, x: Array, **parameters: Any) -> Array:
     return _view(site, x, emit)
 
 
-def _strided(site: Site, x: Array, starts: Sequence[Index], steps: Sequence[int]) -> Array:
+def _strided(site: Site, x: Array, starts: Sequence[Index], strides: Sequence[int]) -> Array:
     def source(position: Position) -> Position:
         return tuple(
-            start + at * step for start, at, step in zip(starts, position, steps, strict=True)
+            start + at * stride for start, at, stride in zip(starts, position, strides, strict=True)
         )
 
     def emit(position: Position, width: int, axis: int) -> Vector:
-        if width > 1 and steps[axis] == 1:
+        if width > 1 and strides[axis] == 1:
             return x.at(source(position), width, axis)
-        return lane_by_lane(site.c.b, lambda at: x.at(source(at)), position, width, axis)
+        return lane_by_lane(site.builder, lambda at: x.at(source(at)), position, width, axis)
 
     return _view(site, x, emit)
 
 
-@rule("slice")
+@rule(jax_p.slice_p)
 def _slice(site: Site, x: Array, *, start_indices: Sequence[int], strides: Any, **_: Any) -> Array:
-    steps = [1] * len(x.shape) if strides is None else strides
-    return _strided(site, x, list(map(int, start_indices)), list(map(int, steps)))
+    strides = [1] * len(x.shape) if strides is None else strides
+    return _strided(site, x, list(map(int, start_indices)), list(map(int, strides)))
 
 
-@rule("dynamic_slice")
+@rule(jax_p.dynamic_slice_p)
 def _dynamic_slice(site: Site, x: Array, *starts: Array, **_: Any) -> Array:
     clamped = [
-        indices.clamp(site.c.b, start.as_index(), 0, whole - size)
+        indices.clamp(site.builder, start.as_index(), 0, whole - size)
         for start, whole, size in zip(starts, x.shape, site.shape, strict=True)
     ]
     return _strided(site, x, clamped, [1] * len(x.shape))
 
 
-@rule("rev")
+@rule(jax_p.rev_p)
 def _reverse(site: Site, x: Array, *, dimensions: Sequence[int]) -> Array:
     starts = [size - 1 if axis in dimensions else 0 for axis, size in enumerate(x.shape)]
     return _strided(site, x, starts, [-1 if start else 1 for start in starts])
 
 
-@rule("split")
+@rule(jax_p.split_p)
 def _split(site: Site, x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
     def part(start: int, size: int) -> Array:
         shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
@@ -123,7 +126,7 @@ def _split(site: Site, x: Array, *, sizes: Sequence[int], axis: int) -> list[Arr
         def emit(position: Position, width: int, along: int) -> Vector:
             return x.at(moved(position, axis, start), width, along)
 
-        return Array(site.c, shape, x.dtype, emit, x.in_memory)
+        return Array(site.ctx, shape, x.dtype, emit, x.in_memory)
 
     lengths = list(map(int, sizes))
     return list(map(part, itertools.accumulate(lengths, initial=0), lengths))
@@ -131,30 +134,30 @@ def _split(site: Site, x: Array, *, sizes: Sequence[int], axis: int) -> list[Arr
 
 def _joined(site: Site, parts: Sequence[Array], axis: int) -> Array:
     """The parts one after another along `axis`, which they have or gain."""
-    result = Buffer.allocate(site.c, site.shape, site.dtype)
+    result = Buffer.allocate(site.ctx, site.shape, site.dtype)
     start = 0
     for part in parts:
         gains_axis = len(part.shape) < len(site.shape)
         strides = [s for at, s in enumerate(result.strides) if at != axis or not gains_axis]
         offset = start * result.strides[axis]
-        Buffer(site.c, result.pointer, part.shape, site.dtype, (*strides,), offset).assign(part)
+        Buffer(site.ctx, result.pointer, part.shape, site.dtype, (*strides,), offset).assign(part)
         start += 1 if gains_axis else part.shape[axis]
     return result.read()
 
 
-@rule("concatenate")
+@rule(jax_p.concatenate_p)
 def _concatenate(site: Site, *parts: Array, dimension: int) -> Array:
     return _joined(site, parts, dimension)
 
 
-@rule("stack")
+@rule(jax_p.stack_p)
 def _stack(site: Site, *parts: Array, axis: int) -> Array:
     return _joined(site, parts, axis)
 
 
-@rule("iota")
+@rule(jax_p.iota_p)
 def _iota(site: Site, *, dimension: int, **_: Any) -> Array:
-    b, counter = site.c.b, np.dtype(np.int32)
+    b, counter = site.builder, np.dtype(np.int32)
 
     def emit(position: Position, width: int, axis: int) -> Vector:
         varying, fixed = indices.split_constant(position[dimension])
@@ -162,6 +165,6 @@ def _iota(site: Site, *, dimension: int, **_: Any) -> Array:
         if varying:
             start = b.cast("trunc", b.assemble([indices.emit(b, varying)], "i64"), "i32")
             values = b.binary("add", b.broadcast(start, width), values)
-        return numbers.convert(b, site.c.target, values, counter, site.dtype)
+        return numbers.convert(b, site.target, values, counter, site.dtype)
 
-    return Array(site.c, site.shape, site.dtype, emit)
+    return Array(site.ctx, site.shape, site.dtype, emit)

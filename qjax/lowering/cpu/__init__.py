@@ -4,16 +4,17 @@
 loads.
 """
 
+import functools
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-import jax
-
+from qjax import _compat
 from qjax.lowering import row_lanes
-from qjax.lowering.backend import Device
+from qjax.lowering.backend import Device, Plan, withdrawal
 from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import machine, product, program, targets
+from qjax.pallas import in_loops
 from qjax.pallas.problem import Config, Problem
 
 
@@ -29,7 +30,10 @@ def obstacle(device: Device) -> str | None:
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    return obstacle(device)
+    if reason := obstacle(device) or withdrawal(device):
+        return reason
+    _compat.check_kernel_api()
+    return None
 
 
 def describe_target() -> str:
@@ -43,27 +47,15 @@ def registers_of(target: Target) -> row_lanes.Registers:
     return row_lanes.Registers(target.lanes, target.registers)
 
 
-def configure(problem: Problem, device: Device, config: Config) -> Config:
-    registers, threads = registers_of(machine.host().target), program.available_threads()
-    return row_lanes.configure("cpu", problem, registers, config, num_threads=threads)
+def plan(problem: Problem, device: Device, config: Config) -> Plan:
+    target, available = machine.host().target, program.available_threads()
+    config, tiling = row_lanes.sizes_for(
+        "cpu", problem, registers_of(target), config, num_threads=available
+    )
+    runner = product.runner(problem, tiling, min(config.num_threads or 1, machine.cores()), target)
+    return Plan("cpu", config, functools.partial(in_loops.multiply, problem, tiling, runner))
 
 
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
     # Fewer threads are not tried: they win while a core is busy, and the result would outlast that.
-    return row_lanes.candidates(problem, configure(problem, device, Config()))
-
-
-def run(
-    problem: Problem,
-    device: Device,
-    config: Config,
-    x: jax.Array,
-    ids: jax.Array,
-    words: Mapping[str, jax.Array],
-) -> jax.Array:
-    tiling = row_lanes.tiling_for(problem, config)
-    threads = min(config.num_threads or 1, machine.cores())
-    compiled = product.compile_product(problem, tiling, threads, machine.host().target)
-    return row_lanes.run(
-        problem, tiling, lambda *operands: compiled(*jax.tree.leaves(operands))[-1], x, ids, words
-    )
+    return row_lanes.candidates(problem, plan(problem, device, Config()).config)

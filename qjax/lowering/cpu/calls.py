@@ -6,8 +6,8 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from qjax import _jax_private
-from qjax._jax_private import PallasCall
+from qjax import _compat
+from qjax._compat import PallasCall
 from qjax.lowering.compiler.blocks import padded_shape
 from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, program
@@ -17,7 +17,7 @@ _GRAIN_BYTES = 1 << 16  # Moving this much takes about as long as handing it to 
 
 def _check(call: PallasCall) -> None:
     inputs = call.body.invars[: len(call.inputs)]
-    written = {ref for equation in call.body.eqns for ref in _jax_private.written_refs(equation)}
+    written = {ref for refs in _compat.written_refs(call.body) for ref in refs}
     for obstacle, present in {
         "has a grid whose size is not a constant": not all(isinstance(n, int) for n in call.grid),
         "prefetches scalars (pass them as ordinary inputs)": call.prefetches_scalars,
@@ -37,7 +37,7 @@ def _pad(x: jax.Array, shape: Sequence[int]) -> jax.Array:
 
 def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> list[jax.Array]:
     """Traces the call. Operands with partial blocks at their edges are padded, by a copy."""
-    call = _jax_private.read_pallas_call(equation)
+    call = _compat.read_pallas_call(equation)
     _check(call)
     arguments = [_pad(x, padded_shape(spec)) for x, spec in zip(operands, call.inputs, strict=True)]
     # An aliased output starts as a copy, so that writing it cannot change what an input reads.
@@ -48,7 +48,7 @@ def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> li
     slots = [*range(len(call.inputs)), *range(len(arguments), len(arguments) + len(call.outputs))]
 
     moved = sum(spec.type.size * spec.type.dtype.itemsize for spec in (*call.inputs, *call.outputs))
-    grain = 1 + _GRAIN_BYTES * grid.parallel_steps(call) // max(1, moved)
+    grain = 1 + _GRAIN_BYTES * grid.parallel_programs(call) // max(1, moved)
     stage = program.Stage(call, slots, grain=grain)
     results = program.build([stage], program.available_threads(), target)(
         *arguments, aliases=aliases

@@ -4,11 +4,12 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from qjax._jax_private import BlockedOperand, PallasCall
+from qjax._compat import BlockedOperand, PallasCall
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Buffer, Context
 from qjax.lowering.compiler.blocks import block_of, block_sizes, padded_shape
 from qjax.lowering.compiler.ir import Builder, Module
+from qjax.lowering.compiler.loops import machine_loop_nest
 from qjax.lowering.compiler.rules import evaluate
 
 
@@ -45,8 +46,8 @@ def parallel_axes(call: PallasCall) -> list[int]:
     ]
 
 
-def parallel_steps(call: PallasCall) -> int:
-    """How many independent pieces of work the call has."""
+def parallel_programs(call: PallasCall) -> int:
+    """How many independent programs the call has."""
     return math.prod(call.grid[axis] for axis in parallel_axes(call)) * (0 not in call.grid)
 
 
@@ -55,26 +56,26 @@ def emit_function(
 ) -> int:
     """Adds `name(buffers, arena, begin, end)` to `module`, and returns the arena size it needs.
 
-    It runs the parallel steps from `begin` to `end`, on the entries `slots` of `buffers`.
+    It runs the parallel programs from `begin` to `end`, on the entries `slots` of `buffers`.
     """
     b = Builder(module)
-    c = Context(b, hints.unroll)
+    ctx = Context(b, hints.unroll)
     pointers = [b.ordered(f"load ptr, ptr {b.offset('%buffers', 8 * slot)}") for slot in slots]
     parallel = parallel_axes(call)
     serial = [axis for axis in range(len(call.grid)) if axis not in parallel]
-    with b.count("%begin", "%end") as step:
-        flat = indices.unknown(step, 0, max(0, parallel_steps(call) - 1))
+    with b.count("%begin", "%end") as counter:
+        flat = indices.unknown(counter, 0, max(0, parallel_programs(call) - 1))
         outer = indices.unravel(b, flat, [max(1, call.grid[axis]) for axis in parallel])
-        scratch = [Buffer.allocate(c, ref.shape, ref.dtype) for ref in call.scratch]
-        for inner in indices.loops(b, [call.grid[axis] for axis in serial]):
+        scratch = [Buffer.allocate(ctx, ref.shape, ref.dtype) for ref in call.scratch]
+        for inner in machine_loop_nest(b, [call.grid[axis] for axis in serial]):
             ids = dict(zip(parallel + serial, outer + inner, strict=True))
-            at = dataclasses.replace(c, program_ids=tuple(ids[axis] for axis in sorted(ids)))
+            at = dataclasses.replace(ctx, program_ids=tuple(ids[axis] for axis in sorted(ids)))
             blocks = [
                 block_of(at, operand, pointers[number], hints.prefetch.get(number, 0))
                 for number, operand in enumerate((*call.inputs, *call.outputs))
             ]
             # A kernel does not see the axes that vmap has added to its grid.
             seen = tuple(ids[axis] for axis in sorted(ids) if axis not in call.mapped_axes)
-            evaluate(dataclasses.replace(c, program_ids=seen), call.body, [*blocks, *scratch])
+            evaluate(dataclasses.replace(ctx, program_ids=seen), call.body, [*blocks, *scratch])
     b.finish(f"define internal void @{name}(ptr %buffers, ptr %arena, i64 %begin, i64 %end)")
     return b.arena_bytes

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from qjax._jax_private import PallasCall
+from qjax._compat import PallasCall
 from qjax.lowering.compiler.blocks import padded_shape
 from qjax.lowering.compiler.ir import Module
 from qjax.lowering.compiler.target import Target
@@ -22,7 +22,7 @@ class Stage:
 
     Attributes:
       slots: for each of its inputs and outputs, the number of the program's buffer.
-      grain: the fewest parallel steps that are worth handing to another thread.
+      grain: the fewest parallel programs that are worth handing to another thread.
     """
 
     call: PallasCall
@@ -50,13 +50,13 @@ def available_threads() -> int:
     return max(1, machine.cores() // jax.local_device_count("cpu"))
 
 
-def _ranges(steps: int, threads: int, grain: int) -> Iterator[tuple[int, int]]:
+def _ranges(programs: int, threads: int, grain: int) -> Iterator[tuple[int, int]]:
     """Tasks that start large, to be few, and end small, so that threads finish together."""
-    smallest = max(grain, steps // (threads * _MOST_TASKS_PER_THREAD))
+    smallest = max(grain, programs // (threads * _MOST_TASKS_PER_THREAD))
     begin = 0
-    while begin < steps:
-        share = steps if threads == 1 else max(smallest, (steps - begin) // (2 * threads))
-        yield begin, min(steps, begin + share)
+    while begin < programs:
+        share = programs if threads == 1 else max(smallest, (programs - begin) // (2 * threads))
+        yield begin, min(programs, begin + share)
         begin += share
 
 
@@ -70,21 +70,21 @@ def build(stages: Sequence[Stage], threads: int, target: Target) -> Program:
         needed = grid.emit_function(module, name, stage.call, stage.slots, stage.hints)
         tasks += [
             f"%Task {{ ptr @{name}, i64 {begin}, i64 {end}, i64 {earlier} }}"
-            for begin, end in _ranges(grid.parallel_steps(stage.call), threads, stage.grain)
+            for begin, end in _ranges(grid.parallel_programs(stage.call), threads, stage.grain)
         ]
         arena_bytes, widest = max(arena_bytes, needed), max(widest, len(tasks) - earlier)
     threads = max(1, min(threads, widest))
-    plan = f"ptr @tasks, i64 {len(tasks)}, i64 {threads - 1}, i64 {arena_bytes}"
+    schedule = f"ptr @tasks, i64 {len(tasks)}, i64 {threads - 1}, i64 {arena_bytes}"
     ir = f"""%Task = type {{ ptr, i64, i64, i64 }}
 {module}
 @tasks = internal constant [{len(tasks)} x %Task] [{", ".join(tasks)}]
-@plan = internal constant {{ ptr, i64, i64, i64 }} {{ {plan} }}
+@schedule = internal constant {{ ptr, i64, i64, i64 }} {{ {schedule} }}
 declare ptr @qjax_handle(ptr, ptr)
 ; The runtime may be loaded too far away for a direct call.
 @handle = internal global ptr @qjax_handle
 define ptr @{runtime.ENTRY}(ptr %frame) {{
   %handle = load volatile ptr, ptr @handle
-  %error = call ptr %handle(ptr %frame, ptr @plan)
+  %error = call ptr %handle(ptr %frame, ptr @schedule)
   ret ptr %error
 }}"""
     results = [

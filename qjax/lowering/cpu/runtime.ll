@@ -7,10 +7,10 @@
 ; rest. So no helper touches a job after its call has returned, and the job can live on the stack.
 
 %Task = type { ptr, i64, i64, i64 }       ; function, begin, end, tasks that must finish before it
-%Plan = type { ptr, i64, i64, i64 }       ; tasks, how many, helpers wanted, arena bytes a thread
+%Schedule = type { ptr, i64, i64, i64 }       ; tasks, how many, helpers wanted, arena bytes a thread
 %Line = type { i64, [7 x i64] }           ; a counter with a cache line to itself
 %Job = type { %Line, %Line, %Line, ptr, ptr, ptr, i64 }
-                                          ; claimed, finished, returned, plan, buffers, arenas, joined
+                                          ; claimed, finished, returned, schedule, buffers, arenas, joined
 
 @mailboxes = internal global [$mailboxes x %Line] zeroinitializer, align 64
 
@@ -55,18 +55,18 @@ done:
 define internal void @work(ptr %job) {
 entry:
   %finished = getelementptr %Job, ptr %job, i32 0, i32 1
-  %plan.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  %schedule.at = getelementptr %Job, ptr %job, i32 0, i32 3
   %buffers.at = getelementptr %Job, ptr %job, i32 0, i32 4
   %arenas.at = getelementptr %Job, ptr %job, i32 0, i32 5
   %joined = getelementptr %Job, ptr %job, i32 0, i32 6
   %thread = atomicrmw add ptr %joined, i64 1 monotonic
-  %plan.address = load ptr, ptr %plan.at
+  %schedule.address = load ptr, ptr %schedule.at
   %buffers = load ptr, ptr %buffers.at
   %arenas = load ptr, ptr %arenas.at
-  %plan = load %Plan, ptr %plan.address
-  %tasks = extractvalue %Plan %plan, 0
-  %count = extractvalue %Plan %plan, 1
-  %arena.size = extractvalue %Plan %plan, 3
+  %schedule = load %Schedule, ptr %schedule.address
+  %tasks = extractvalue %Schedule %schedule, 0
+  %count = extractvalue %Schedule %schedule, 1
+  %arena.size = extractvalue %Schedule %schedule, 3
   %arena.start = mul i64 %thread, %arena.size
   %arena = getelementptr i8, ptr %arenas, i64 %arena.start
   %last = sub i64 %count, 1
@@ -191,8 +191,8 @@ refused:
   ret i1 false
 }
 
-; Runs a plan on the call's arguments and results. The last result holds the threads' arenas.
-define internal void @execute(ptr %frame, ptr %plan) {
+; Runs a schedule on the call's arguments and results. The last result holds the threads' arenas.
+define internal void @execute(ptr %frame, ptr %schedule) {
 entry:
   %args.count.at = getelementptr i8, ptr %frame, i64 $CallFrame_args_size
   %rets.count.at = getelementptr i8, ptr %frame, i64 $CallFrame_rets_size
@@ -204,12 +204,12 @@ entry:
   call void @collect_buffers(ptr %frame, ptr %buffers)
   %past.end = getelementptr ptr, ptr %buffers, i64 %total
   %arenas = call ptr @member(ptr %past.end, i64 -8)
-  %job.1 = insertvalue %Job zeroinitializer, ptr %plan, 3
+  %job.1 = insertvalue %Job zeroinitializer, ptr %schedule, 3
   %job.2 = insertvalue %Job %job.1, ptr %buffers, 4
   %job.3 = insertvalue %Job %job.2, ptr %arenas, 5
   store %Job %job.3, ptr %job
   %job.id = ptrtoint ptr %job to i64
-  %wanted.at = getelementptr %Plan, ptr %plan, i32 0, i32 2
+  %wanted.at = getelementptr %Schedule, ptr %schedule, i32 0, i32 2
   %wanted = load i64, ptr %wanted.at
   br label %seek
 seek:
@@ -249,12 +249,12 @@ wait:
 }
 
 ; The FFI handler of every program.
-define ptr @qjax_handle(ptr %frame, ptr %plan) {
+define ptr @qjax_handle(ptr %frame, ptr %schedule) {
 entry:
   %asked = call i1 @describe_if_asked(ptr %frame, i32 0)
   br i1 %asked, label %done, label %run
 run:
-  call void @execute(ptr %frame, ptr %plan)
+  call void @execute(ptr %frame, ptr %schedule)
   br label %done
 done:
   ret ptr null

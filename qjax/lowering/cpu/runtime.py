@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import llvmlite.binding as llvm
 
+from qjax import _compat
 from qjax.lowering.cpu import machine, xla_ffi
 from qjax.lowering.cpu.object_cache import object_code
 
@@ -78,6 +79,6 @@ def register(ir: str) -> str:
     with _lock:
         if name not in _registered:
             code = object_code(machine.host(), ir.replace(f"@{ENTRY}(", f"@{name}("))
-            jax.ffi.register_ffi_target(name, load(code, name), platform="cpu")
+            _compat.register_ffi_target(name, load(code, name), "cpu")
             _registered.add(name)
     return name

@@ -5,16 +5,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
-import numpy as np
 
+from qjax import _compat
 from qjax.formats.format import Format
-from qjax.formats.layout import TILE
-from qjax.lowering import hardware
-from qjax.lowering.backend import Device, Withdrawn, withdrawal
+from qjax.formats.qarray.layout import TILE, Words, word_types
+from qjax.lowering import blame, hardware
+from qjax.lowering.backend import Device, Plan, Withdrawn, withdrawal
 from qjax.lowering.compiler.rules import Unsupported
 from qjax.lowering.gpu import cuda, first_use, product, rocm, targets
 from qjax.lowering.gpu.kernel import kernel_of
@@ -40,9 +40,10 @@ def _served(device: Device) -> Card:
 def _beyond_the_compiler(format: Format, card: Card) -> str | None:
     """What keeps a format's decode from being compiled, if anything."""
     config = Config(subgroup_size=card.subgroup_sizes[0])
-    words = {f.name: np.empty((1, f.words, TILE), f.dtype) for f in format.fields}
+    words = word_types(format, (TILE, format.block_size))
     try:
-        kernel_of("trial", card, config, unpack.first_quad, (format,), (words,))
+        with blame.jax_unless_declared(format):
+            kernel_of("trial", card, config, unpack.first_quad, (format,), (words,))
     except Unsupported as error:
         return f"{format.name}'s decode uses `{error.primitive}`, at {error.line}: {error.args[0]}"
     except ValueError as error:
@@ -65,11 +66,16 @@ def refusal(problem: Problem, device: Device) -> str | None:
                 f"this process has cards that need different code ({device.capability} and "
                 f"{other}); make only one kind visible, or name the card in a mesh"
             )
-    return (
-        withdrawal(device)
-        or (rocm.obstacle(card, device) if device.platform == "rocm" else None)
-        or _beyond_the_compiler(problem.format, card)
-    )
+    if reason := withdrawal(device) or (device.platform == "rocm" and rocm.obstacle(card, device)):
+        return reason
+    _compat.check_kernel_api()
+    return _beyond_the_compiler(problem.format, card)
+
+
+def plan(problem: Problem, device: Device, config: Config) -> Plan:
+    config = configure(problem, device, config)
+    run = _launched if device.local is None else _checked_and_launched
+    return Plan("gpu", config, functools.partial(run, problem, device, config))
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:
@@ -86,7 +92,7 @@ def _launched(
     config: Config,
     x: jax.Array,
     ids: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
 ) -> jax.Array:
     card = _served(device)
 
@@ -95,20 +101,18 @@ def _launched(
         kernel.machine.dump(kernel.name, kernel.ir)
         return _LAUNCHES[device.platform](kernel, *jax.tree.leaves(operands))
 
-    with jax.enable_x64(False):
+    with jax.enable_x64(False), blame.jax_unless_declared(problem.format):
         return product.run(problem, card, config, call, x, ids, words)
 
 
-def run(
+def _checked_and_launched(
     problem: Problem,
     device: Device,
     config: Config,
     x: jax.Array,
     ids: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
 ) -> jax.Array:
-    if device.local is None:
-        return _launched(problem, device, config, x, ids, words)
     way, small = product.way_of(problem, _served(device), config)
     small = dataclasses.replace(small, matrices=2, groups=1, n=first_use.N, k=first_use.K)
     sizes = Config(

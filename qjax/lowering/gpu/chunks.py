@@ -4,13 +4,14 @@ A chunk has the whole of the summed axis and a part of the other, for one group 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from qjax.formats.qarray.layout import Words
 from qjax.lowering.backend import check_fields
 from qjax.pallas import shells, unpack
 from qjax.pallas.problem import Config, Problem, given
@@ -59,13 +60,13 @@ def candidates(problem: Problem, default: Config) -> Iterator[Config]:
         yield dataclasses.replace(default, **{field: other})
 
 
-def product(
+def multiply(
     problem: Problem,
     config: Config,
-    decode: Callable[[Chunk, jax.Array, jax.Array, Mapping[str, jax.Array]], jax.Array],
+    decode: Callable[[Chunk, jax.Array, jax.Array, Words], jax.Array],
     x: jax.Array,
     ids: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
 ) -> jax.Array:
     """`decode(chunk, ids, corner, words)` runs `unpack.unpack`."""
     sizes = given(config)
@@ -80,7 +81,7 @@ def product(
     x = shells.pad_to(x, together, 1, 1).reshape(-1, together, problem.m, terms)
     ids = shells.pad_to(ids, together).reshape(-1, together)
 
-    def multiply(x: jax.Array, ids: jax.Array, part: jax.Array) -> jax.Array:
+    def multiply_chunk(x: jax.Array, ids: jax.Array, part: jax.Array) -> jax.Array:
         start = part * (width // unit)
         corner = jnp.stack([start, 0] if problem.transposed else [0, start])
         return lax.dot_general(
@@ -92,7 +93,9 @@ def product(
         )
 
     def batch(operands: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return lax.map(lambda part: multiply(*operands, part), jnp.arange(parts, dtype=jnp.int32))
+        return lax.map(
+            lambda part: multiply_chunk(*operands, part), jnp.arange(parts, dtype=jnp.int32)
+        )
 
     y = lax.map(batch, (x, ids)).transpose(0, 2, 3, 1, 4)
     return y.reshape(-1, problem.m, parts * width)[: problem.groups, :, :size]

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from qjax._jax_private import PTX_CALL
+from qjax._compat import PTX_CALL
 from qjax.lowering.gpu.kernel import Kernel
 
 

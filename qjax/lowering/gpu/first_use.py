@@ -5,7 +5,6 @@ The kernels have been checked in an emulator, and by no vendor's hardware.
 
 import contextlib
 import dataclasses
-import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -16,7 +15,7 @@ import jax
 import llvmlite
 import numpy as np
 
-from qjax.formats.layout import TILE
+from qjax.formats.qarray.layout import TILE, word_types
 from qjax.lowering import hardware, xla
 from qjax.lowering.backend import Device, withdraw, withdrawal
 from qjax.pallas.problem import Config, Problem
@@ -30,7 +29,7 @@ _TINY, _HUGE = 1e-20, 1e30
 # whichever bytes it lies. The last tiles are for a decode that overflows on most numbers.
 _MASKS = np.array([0xBF] * 13 + [0x3F, 0x1F, 0x07, 0x01], np.uint8)
 
-Product = Callable[..., jax.Array]  # (x, ids, words) -> y
+Multiply = Callable[..., jax.Array]  # (x, ids, words) -> y
 
 _lock = threading.Lock()
 _passed: set[Hashable] = set()
@@ -42,22 +41,20 @@ def _operands(problem: Problem) -> tuple[np.ndarray, np.ndarray, dict[str, np.nd
     x = rng.integers(-127, 128, (1, _ROWS, problem.n if problem.transposed else problem.k))
     x[..., ::32] = 127
     words = {}
-    for field in problem.format.fields:
-        count = field.words * (1 if field.per_row else problem.blocks)
-        shape = problem.matrices, problem.n // TILE, count, TILE * field.dtype.itemsize
-        raw = rng.integers(256, size=shape, dtype=np.uint8) & _MASKS.reshape(-1, 1, 1)
-        words[field.name] = raw.view(field.dtype)
+    for name, type in word_types(problem.format, (problem.matrices, problem.n, problem.k)).items():
+        raw = rng.integers(256, size=(*type.shape[:-1], TILE * type.dtype.itemsize), dtype=np.uint8)
+        words[name] = (raw & _MASKS.reshape(-1, 1, 1)).view(type.dtype)
     return x.astype(problem.dtype), np.full(1, problem.matrices - 1, np.int32), words
 
 
-def _result_of(product: Product, operands: Any, device: Device) -> np.ndarray:
+def _result_of(multiply: Multiply, operands: Any, device: Device) -> np.ndarray:
     operands = jax.device_put(operands, device.local)
     with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        y = jax.jit(product)(*operands)
+        y = jax.jit(multiply)(*operands)
     return jax.device_get(y)[0].astype(np.float64)
 
 
-def _start(product: Product, operands: Any, device: Device) -> Future[np.ndarray]:
+def _start(multiply: Multiply, operands: Any, device: Device) -> Future[np.ndarray]:
     """`_result_of` in another thread, which is also outside the caller's trace, mesh and options.
 
     A pool would refuse it once the main thread has ended, as a server's may have.
@@ -66,7 +63,7 @@ def _start(product: Product, operands: Any, device: Device) -> Future[np.ndarray
 
     def run() -> None:
         try:
-            future.set_result(_result_of(product, operands, device))
+            future.set_result(_result_of(multiply, operands, device))
         except Exception as error:
             future.set_exception(error)
 
@@ -104,8 +101,8 @@ def _give_up(device: Device, reason: str) -> None:
 
 
 @contextlib.contextmanager
-def checking(way: str, problem: Problem, device: Device, product: Product) -> Iterator[None]:
-    """Compares `product` with `xla` while the body runs, unless this `way` has passed before.
+def checking(way: str, problem: Problem, device: Device, multiply: Multiply) -> Iterator[None]:
+    """Compares `multiply` with `xla` while the body runs, unless this `way` has passed before.
 
     Afterwards, `withdrawal` tells of a mismatch. `problem` has one group, at most eight rows of x,
     and `N` x `K` weights.
@@ -117,14 +114,13 @@ def checking(way: str, problem: Problem, device: Device, product: Product) -> It
             return
         x, *weights = _operands(problem)
         # One elementwise reduction, which compiles faster than a dot is tuned.
-        reference = functools.partial(
-            xla.run,
+        reference = xla.plan(
             dataclasses.replace(problem, m=_ROWS, int8=False, precise=True),
             device,
             Config(block_n=problem.n, block_k=problem.k, subgroup_size=1),
-        )
+        ).run
         expected = _start(reference, (x, *weights), device)
-        actual = _start(product, (x[:, : problem.m], *weights), device)
+        actual = _start(multiply, (x[:, : problem.m], *weights), device)
         yield
         if fault := _fault(actual, expected):
             _give_up(device, f"on its first use, {problem.format.name} by {way} {fault}")

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from qjax import _jax_private
-from qjax._jax_private import PallasCall
+from qjax import _compat
+from qjax._compat import PallasCall
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Context, Position
 from qjax.lowering.compiler.blocks import block_of
@@ -59,19 +59,19 @@ def _emit(label: str, call: PallasCall, card: Card, config: Config) -> Kernel:
     _, program = _place(b, vendor.program_id, programs[::-1])
     number, thread = _place(b, vendor.thread_id, threads)
     lane = indices.divide(b, number, subgroup_size)[1]
-    c = Context(b, unroll=2**31, program_ids=(*program[::-1], *thread), lane=lane)
+    ctx = Context(b, unroll=2**31, program_ids=(*program[::-1], *thread), lane=lane)
 
     space, parameters, blocks = card.target.spaces.operands, [], []
     for place, operand in enumerate((*call.inputs, *call.outputs)):
         access = "readonly" if place < len(call.inputs) else "writeonly"
         alignment = card.target.alignment
         parameters.append(f"ptr addrspace({space}) noalias {access} align {alignment} %p{place}")
-        block = block_of(c, operand, b.placed(f"%p{place}", space))
+        block = block_of(ctx, operand, b.placed(f"%p{place}", space))
         if access == "readonly":
             size = operand.type.size * operand.type.dtype.itemsize
             block = dataclasses.replace(block, piece=math.gcd(alignment, size))
         blocks.append(block)
-    evaluate(c, call.body, blocks)
+    evaluate(ctx, call.body, blocks)
 
     # Whoever caches kernels by their names must not take one for another.
     digest = hashlib.sha256(f"{card} {config} {call.grid} {module} {b}".encode()).hexdigest()
@@ -100,7 +100,7 @@ def _kernel(
         )
     (equation,) = traced.eqns
     assert equation.invars == traced.jaxpr.invars
-    return _emit(label, _jax_private.read_pallas_call(equation), card, config)
+    return _emit(label, _compat.read_pallas_call(equation), card, config)
 
 
 def kernel_of(

@@ -1,11 +1,12 @@
 """A product on a card: which of the two ways it goes, with what sizes, and its kernels' calls."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from qjax.formats.qarray.layout import Words
 from qjax.lowering.gpu import chunks, tiles
 from qjax.lowering.gpu.targets import Card
 from qjax.pallas import matmul, shells, unpack
@@ -71,7 +72,7 @@ def run(
     call: Call,
     x: jax.Array,
     ids: jax.Array,
-    words: Mapping[str, jax.Array],
+    words: Words,
 ) -> jax.Array:
     format, sizes = problem.format, given(config)
     if in_chunks(problem, card, config):
@@ -80,13 +81,13 @@ def run(
             static = format, chunk, shells.operand_dtype(problem), sizes["subgroup_size"]
             return call(f"unpack_{format.name}", unpack.unpack, static, operands)
 
-        return chunks.product(problem, config, decode, x, ids, dict(words))
+        return chunks.multiply(problem, config, decode, x, ids, dict(words))
 
     tile = tiles.tile_for(problem, card, sizes["block_m"])
     tiling = tiles.tiling_for(problem, tile, config)
     activations = matmul.prepare_by_xla(problem, tiling, tile.step, x)
     # Reading an id would hold up the first loads of weights.
     operands = dict(words), activations, ids if problem.matrices * problem.groups > 1 else None
-    y = call(f"qmatmul_{format.name}", matmul.product, (problem, tiling, tile.step), operands)
+    y = call(f"qmatmul_{format.name}", matmul.forward, (problem, tiling, tile.step), operands)
     y = y.reshape(problem.groups, tiling.splits, *y.shape[1:])
     return y[..., : problem.m, : problem.n].sum(axis=1)

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from qjax import _compat
 from qjax.lowering.backend import Device
 from qjax.lowering.compiler.machine import Machine
 from qjax.lowering.cpu import machine, runtime, xla_ffi
@@ -109,7 +110,7 @@ def _register(kernel: Kernel, code: bytes, buffers: int, hip: ctypes.CDLL) -> No
     )
     handler = runtime.load(machine.host().object_code(ir), kernel.name)
     stages = dict.fromkeys(("initialize", "execute"), handler)
-    jax.ffi.register_ffi_target(kernel.name, stages, platform="ROCM")
+    _compat.register_ffi_target(kernel.name, stages, "ROCM")
     _images[kernel.name] = image
 
 

@@ -6,15 +6,16 @@ the operations and types that the Metal plugins have.
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
 
-from qjax.formats.layout import TILE
+from qjax.formats.qarray.layout import TILE, Words
 from qjax.lowering import hardware
-from qjax.lowering.backend import Device, check_multiple, with_defaults
-from qjax.lowering.tiling import cdiv, check_powers_of_two
+from qjax.lowering.backend import Device, Plan, check_multiple, with_defaults
+from qjax.lowering.tiling import check_powers_of_two
 from qjax.lowering.xla import loops, steps
 from qjax.lowering.xla.platforms import platform_of
 from qjax.pallas import shells
@@ -34,7 +35,24 @@ def refusal(problem: Problem, device: Device) -> str | None:
     return None
 
 
-def configure(problem: Problem, device: Device, config: Config) -> Config:
+def plan(problem: Problem, device: Device, config: Config) -> Plan:
+    platform, config = platform_of(device), _configure(problem, device, config)
+    sizes, step = given(config), _step(problem, device, config.subgroup_size)
+    chunk = min(sizes["block_n"], problem.n), min(sizes["block_k"], problem.k)
+    narrow = platform.narrow_dots and not config.subgroup_size
+    dtype = shells.operand_dtype(problem) if narrow else np.dtype(np.float32)
+
+    def run(x: jax.Array, ids: jax.Array, words: Words) -> jax.Array:
+        x = shells.prepare(problem, x, dtype)
+        if platform.by_operation and chunk == (problem.n, problem.k):
+            together = max(1, _MOST_AT_ONCE // (problem.n * problem.k))
+            return loops.over_matrices(problem, step, together, x, ids, words)
+        return loops.over_chunks(problem, step, chunk, x, ids, words)
+
+    return Plan("xla", config, run)
+
+
+def _configure(problem: Problem, device: Device, config: Config) -> Config:
     weights = max(_chunk_size(problem, device), _SMALLEST_CHUNK)
     block_size = problem.format.block_size
     defaults = {
@@ -76,12 +94,12 @@ def _chunk_size(problem: Problem, device: Device) -> int:
 
 def _even_part(size: int, most: int, unit: int) -> int:
     """A multiple of `unit`, within `most` if it can be, that covers `size` with little overlap."""
-    parts = cdiv(size // unit, max(1, most // unit))
-    return cdiv(size // unit, parts) * unit
+    parts = pl.cdiv(size // unit, max(1, most // unit))
+    return pl.cdiv(size // unit, parts) * unit
 
 
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:
-    default = configure(problem, device, Config())
+    default = _configure(problem, device, Config())
     rows, columns = (given(default)[name] for name in ("block_n", "block_k"))
     configs = [
         dataclasses.replace(default, block_n=_even_part(problem.n, most, TILE))
@@ -96,26 +114,7 @@ def candidates(problem: Problem, device: Device) -> Iterable[Config]:
     return list(dict.fromkeys([*configs, dataclasses.replace(default, block_k=half)]))
 
 
-def run(
-    problem: Problem,
-    device: Device,
-    config: Config,
-    x: jax.Array,
-    ids: jax.Array,
-    words: Mapping[str, jax.Array],
-) -> jax.Array:
-    platform, sizes = platform_of(device), given(config)
-    chunk = min(sizes["block_n"], problem.n), min(sizes["block_k"], problem.k)
-    narrow = platform.narrow_dots and not config.subgroup_size
-    dtype = shells.operand_dtype(problem) if narrow else np.dtype(np.float32)
-    x, step = shells.prepare(problem, x, dtype), _step(problem, device, config.subgroup_size)
-    if platform.by_operation and chunk == (problem.n, problem.k):
-        together = max(1, _MOST_AT_ONCE // (problem.n * problem.k))
-        return loops.over_matrices(problem, step, together, x, ids, words)
-    return loops.over_chunks(problem, step, chunk, x, ids, words)
-
-
-def _step(problem: Problem, device: Device, width: int | None) -> loops.Step:
+def _step(problem: Problem, device: Device, width: int | None) -> loops.ChunkStep:
     if platform_of(device).by_operation:
         return functools.partial(steps.dot_in_few_operations, width=width or 1)
     if width is None:

@@ -1,24 +1,24 @@
 """The ways in which the xla backend takes a step over all the weights that a product uses."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 
 from qjax.formats.decode import gather
 from qjax.formats.format import Format
-from qjax.formats.layout import TILE
-from qjax.lowering.tiling import cdiv
-from qjax.lowering.xla.steps import Words
+from qjax.formats.qarray.layout import TILE, Words, words_of_blocks
 from qjax.pallas.problem import Problem
 
-Step = Callable[[Problem, jax.Array, Words], jax.Array]
+ChunkStep = Callable[[Problem, jax.Array, Words], jax.Array]
 
 
 def over_matrices(
-    problem: Problem, step: Step, together: int, x: jax.Array, ids: jax.Array, words: Words
+    problem: Problem, step: ChunkStep, together: int, x: jax.Array, ids: jax.Array, words: Words
 ) -> jax.Array:
     """Whole matrices, those of up to `together` groups at once."""
     if problem.matrices == 1:
@@ -37,7 +37,7 @@ def over_matrices(
 
 def over_chunks(
     problem: Problem,
-    step: Step,
+    step: ChunkStep,
     shape: tuple[int, int],
     x: jax.Array,
     ids: jax.Array,
@@ -48,7 +48,7 @@ def over_chunks(
     # The axis of the weight that is kept and the one that is summed, as (size, size of a chunk).
     axes = (problem.n, rows), (problem.k, columns)
     (outputs, width), (terms, depth) = axes[::-1] if problem.transposed else axes
-    chunks = cdiv(outputs, width)
+    chunks = pl.cdiv(outputs, width)
 
     # The last chunk of an axis is moved back to fit, so it overlaps the one before.
     def write_chunk(index: jax.Array, y: jax.Array) -> jax.Array:
@@ -66,7 +66,7 @@ def over_chunks(
             chunk = _chunk(problem.format, words, (matrix, row, column), rows, columns)
             return sums + step(problem, part, chunk)
 
-        sums = _loop(cdiv(terms, depth), add_chunk, jnp.zeros((problem.m, width), jnp.float32))
+        sums = _loop(pl.cdiv(terms, depth), add_chunk, jnp.zeros((problem.m, width), jnp.float32))
         return lax.dynamic_update_slice(y, sums[np.newaxis], (group, jnp.int32(0), output))
 
     y = jnp.zeros((problem.groups, problem.m, outputs), jnp.float32)
@@ -82,9 +82,7 @@ def _loop(
     return lax.fori_loop(0, count, lambda trip, state: body(jnp.int32(trip), state), state)
 
 
-def _slice(
-    array: jax.Array, starts: tuple[jax.Array | int, ...], sizes: tuple[int, ...]
-) -> jax.Array:
+def _slice(array: jax.Array, starts: tuple[Any, ...], sizes: tuple[Any, ...]) -> jax.Array:
     indices = [jnp.asarray(start, jnp.int32) for start in starts]
     return lax.dynamic_slice(array, indices, sizes, allow_negative_indices=False)
 
@@ -101,8 +99,7 @@ def _chunk(
     tile, block = lax.div(row, np.int32(TILE)), lax.div(column, np.int32(format.block_size))
     chunk = {}
     for field in format.fields:
-        first, blocks = (0, 1) if field.per_row else (block, columns // format.block_size)
-        starts = matrix, tile, first * field.words, 0
-        sizes = 1, rows // TILE, blocks * field.words, TILE
+        along_k = words_of_blocks(field, block, columns // format.block_size)
+        starts, sizes = (matrix, tile, along_k.start, 0), (1, rows // TILE, along_k.size, TILE)
         chunk[field.name] = _slice(words[field.name], starts, sizes)[0]
     return chunk

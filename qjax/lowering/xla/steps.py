@@ -6,21 +6,18 @@ Each takes the chunk's words, `[tiles, words along K, TILE]`, and returns float3
 import functools
 import itertools
 import math
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.formats.decode import Lookup, decode, gather, level_of, scaled, split_quads, weight_at
+from qjax.formats.decode import Lookup, Scales, gather, level_of, split_quads, terms_at, weight_at
 from qjax.formats.field import QUAD, Field
 from qjax.formats.format import Format, Terms
-from qjax.formats.layout import TILE
+from qjax.formats.qarray.layout import TILE, Words, stored_shape
 from qjax.pallas import shells
 from qjax.pallas.problem import Problem
-
-Words = Mapping[str, jax.Array]
 
 
 def dot(problem: Problem, x: jax.Array, words: Words) -> jax.Array:
@@ -85,29 +82,27 @@ def _terms(format: Format, words: Words, lookup: Lookup, *, in_tiles: bool) -> T
     every field. A reshape within the decode would keep it from being fused.
     """
     block_size, lanes = format.block_size, (1,) * in_tiles
-    per_word = {field: shells.quads_per_word(format, field) for field in format.fields}
-    per_item = {field: field.span(block_size) // QUAD for field in format.fields}
-    sizes = sorted({block_size // QUAD, *per_word.values(), *per_item.values(), 1}, reverse=True)
+    per_word = {field: field.quads_per_word(block_size) for field in format.fields}
+    per_item = [field.quads_per_item(block_size) for field in format.fields]
+    sizes = sorted({block_size // QUAD, *per_word.values(), *per_item, 1}, reverse=True)
 
     def axes(whole: int, part: int) -> list[int]:
         """The shape that numbers the runs of `part` quads within one of `whole`."""
         pairs = itertools.pairwise(sizes)
         return [outer // inner if whole >= outer > part else 1 for outer, inner in pairs]
 
-    def count(whole: int, part: int) -> np.ndarray:
+    def number(part: int, whole: int) -> np.ndarray:
         return np.arange(whole // part, dtype=np.int32).reshape(1, 1, *axes(whole, part), *lanes)
 
     def read(field: Field) -> jax.Array:
         stored, shape = words[field.name], axes(sizes[0], per_word[field])
         if in_tiles:
-            stored = stored.reshape(len(stored), -1, *shape, TILE)
-        else:
-            stored = stored.swapaxes(1, 2).reshape(len(stored) * TILE, -1, *shape)
-        return field.extract(stored, count(per_word[field], per_item[field]), block_size)
+            return stored.reshape(len(stored), -1, *shape, TILE)
+        return stored.swapaxes(1, 2).reshape(len(stored) * TILE, -1, *shape)
 
-    values = {field.name: read(field) for field in format.fields}
-    terms = decode(format, values, jnp.asarray(count(sizes[0], 1)), lookup)
-    shape = jnp.broadcast_shapes(count(sizes[0], 1).shape, *(v.shape for v in values.values()))
+    terms, (rows, columns) = terms_at(format, read, number, lookup), stored_shape(format, words)
+    quads = columns // block_size, *axes(sizes[0], 1)
+    shape = (rows // TILE, *quads, TILE) if in_tiles else (rows, *quads)
     return terms._replace(codes=jax.tree.map(lambda a: jnp.broadcast_to(a, shape), terms.codes))
 
 
@@ -126,5 +121,5 @@ def _weights_by_rows(format: Format, words: Words) -> jax.Array:
     code = low.astype(jnp.float32 if format.levels is None and not higher else jnp.int32)
     for place, byte in enumerate(higher, 1):
         code |= byte.astype(jnp.int32) << (8 * place)
-    scales = jax.tree.map(lambda term: lax.expand_dims(term, [-1]), terms._replace(codes=()))
-    return lax.collapse(scaled(level_of(format, code), scales), 1)
+    scales = jax.tree.map(lambda term: lax.expand_dims(term, [-1]), Scales.of(terms))
+    return lax.collapse(scales.apply(level_of(format, code)), 1)

@@ -1,0 +1,282 @@
+"""Every use of JAX's private or changing API, each with the reason that nothing stable serves.
+
+Each object is looked up when it is needed. If a later jax lacks it, `import qjax` still works, and
+the feature that needs it raises `Drift`.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import pkgutil
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+
+# XLA's own target that loads and launches PTX. A public one would need a handler of ours.
+PTX_CALL = "__gpu$xla.gpu.ptx"
+
+_CHECK_VMA = "jax._src.config:_check_vma"
+_FOR_EXPORT = "jax._src.interpreters.mlir:LoweringParameters.for_export"
+_SUB_JAXPRS = "jax.extend.core:jaxprs_in_params"
+_MEMORY_REF = "jax.experimental.pallas:MemoryRef"
+_EFFECTS = [f"jax._src.state.types:{kind}Effect" for kind in ("Ref", "Read", "Write", "Accum")]
+
+
+class Drift(NotImplementedError):
+    """This jax is not as qjax expects. Raised with what it does, as in "has no such thing"."""
+
+    def __str__(self) -> str:
+        return f"jax {jax.__version__} {self.args[0]}; upgrade qjax, or install an earlier jax"
+
+
+def _find(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        raise Drift(f"has no {path.replace(':', '.')}") from None
+
+
+def check_kernel_api() -> None:
+    """Raises unless jax has what compiling any kernel takes."""
+    for path in _CHECK_VMA, _FOR_EXPORT, _SUB_JAXPRS, _MEMORY_REF, *_EFFECTS:
+        _find(path)
+
+
+def register_rules(primitive: Primitive, *, batch: Callable[..., Any], **derivatives: Any) -> None:
+    """Gives a primitive its rules: `batch`, and any of `jvp` and `transpose`.
+
+    JAX itself raises if a transformation meets a primitive with no rule. The warning says why.
+    """
+
+    def batch_if_mapped(axis_data: Any, operands: Any, axes: Any, **parameters: Any) -> Any:
+        if any(axis is not None for axis in axes):
+            return batch(operands, axes, **parameters)
+        results = primitive.bind(*operands, **parameters)
+        return results, [None] * len(results) if primitive.multiple_results else None
+
+    tables = {
+        "batch": "jax.interpreters.batching:fancy_primitive_batchers",
+        "jvp": "jax.interpreters.ad:primitive_jvps",
+        "transpose": "jax.interpreters.ad:primitive_transposes",
+    }
+    for kind, rule in {"batch": batch_if_mapped, **derivatives}.items():
+        try:
+            _find(tables[kind])[primitive] = rule
+        except Drift as drift:
+            feature = "vmap" if kind == "batch" else "A gradient"
+            _warn_once(f"{feature} of qjax's operations will fail: {drift}.")
+
+
+@functools.cache  # Python forgets what it has shown whenever an import changes its filters.
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def equations_within(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Every equation that `jaxpr` reaches, however deeply nested."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in _find(_SUB_JAXPRS)(equation.params):
+            yield from equations_within(inner)
+
+
+def batch_in_front(array: jax.Array, axis: int | None, size: int) -> jax.Array:
+    """`array` with its batch axis first, or a new one. Unlike `moveaxis`, it minds the mesh."""
+    return _find("jax.interpreters.batching:bdim_at_front")(array, axis, size)
+
+
+def run_compiled(primitive: Primitive, *operands: Any, **parameters: Any) -> Any:
+    """An eager call. Under `debug_nans`, a `jax.jit` of our own would call itself for ever."""
+    return _find("jax.interpreters.xla:apply_primitive")(primitive, *operands, **parameters)
+
+
+def axes_taken_by_vmap() -> frozenset[Any]:
+    """The mesh axes that the enclosing vmaps map over.
+
+    `shard_map` refuses specs that name one, yet a function cannot ask which they are.
+    """
+    environment = _find("jax._src.core:get_axis_env")()
+    return environment.spmd_axis_names | environment.explicit_mesh_axis_names
+
+
+def without_varying_checks() -> contextlib.AbstractContextManager[Any]:
+    """Suspends `shard_map`'s `check_vma`, which is still in force within a lowering rule.
+
+    There all types are settled, but `pallas_call` would insist on being told them again.
+    """
+    try:
+        return _find(_CHECK_VMA)(False)
+    except Drift:  # `check_kernel_api` keeps the kernels away, and nothing else minds.
+        return contextlib.nullcontext()
+
+
+def is_exporting(lowering: Any) -> bool:
+    """Whether a lowering rule runs for `jax.export`, which cannot take a kernel along."""
+    try:
+        _find(_FOR_EXPORT)
+    except Drift:  # As above.
+        return False
+    return lowering.module_context.lowering_parameters.for_export
+
+
+def register_ffi_target(name: str, handler: Any, platform: str) -> None:
+    """XLA asks a handler which version of its FFI it speaks, and in time refuses old ones."""
+    try:
+        jax.ffi.register_ffi_target(name, handler, platform=platform)
+    except jax.errors.JaxRuntimeError as error:
+        raise Drift(f"refuses qjax's FFI handler ({error})") from error
+
+
+# Pallas traces a kernel into a jaxpr, but has no public way to add a backend that reads it. So the
+# rest of this file finds its primitives, and reads their parameters, for the compiler.
+
+
+_PUBLIC_PRIMITIVES = "jax.extend.core.primitives", "jax.lax"
+_PRIVATE_PRIMITIVES = {
+    "addupdate_p": "jax._src.state.primitives",
+    "broadcast_to_p": "jax._src.state.primitives",
+    "multiple_of_p": "jax._src.pallas.primitives",
+    "pallas_call_p": "jax._src.pallas.pallas_call",
+    "program_id_p": "jax._src.pallas.primitives",
+    "pvary_p": "jax._src.core",
+    "run_scoped_p": "jax._src.pallas.primitives",
+}
+
+
+class _Primitives:
+    """JAX's primitives as attributes, such as `add_p`. For one that is gone, a stand-in."""
+
+    def __init__(self) -> None:
+        self._gone: set[str] = set()
+
+    def __getattr__(self, name: str) -> Primitive:
+        if not name.endswith("_p"):
+            raise AttributeError(name)
+        private = _PRIVATE_PRIMITIVES.get(name)
+        for home in [private] if private else _PUBLIC_PRIMITIVES:
+            with contextlib.suppress(Drift):
+                return vars(self).setdefault(name, _find(f"{home}:{name}"))
+        self._gone.add(name)
+        return vars(self).setdefault(name, Primitive(name))
+
+    def check_found(self, primitive: Primitive) -> None:
+        """Raises if `primitive` seems to be one that has a stand-in."""
+        if (name := f"{primitive.name}_p") in self._gone:
+            raise Drift(f"has moved the primitive {name}")
+
+
+primitives = _Primitives()
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockedOperand:
+    """An input or output of a `pallas_call`, with its BlockSpec."""
+
+    type: jax.ShapeDtypeStruct
+    block: tuple[Any, ...]
+    index_map: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class PallasCall:
+    """What a `pallas_call` equation asks for.
+
+    Attributes:
+      body: the kernel's jaxpr, which takes refs to the inputs, the outputs and the scratch.
+      mapped_axes: the grid axes that vmap has added.
+      declared_parallel: the grid axes that `dimension_semantics` calls parallel.
+      aliases: (input, output) pairs.
+    """
+
+    body: Any
+    grid: tuple[int, ...]
+    mapped_axes: tuple[int, ...]
+    declared_parallel: tuple[int, ...]
+    inputs: tuple[BlockedOperand, ...]
+    outputs: tuple[BlockedOperand, ...]
+    scratch: tuple[Any, ...]
+    aliases: tuple[tuple[int, int], ...]
+    prefetches_scalars: bool
+
+
+def read_pallas_call(equation: JaxprEqn) -> PallasCall:
+    try:
+        return _read_pallas_call(equation)
+    except (AttributeError, KeyError) as error:
+        raise Drift(f"has changed the parameters of pallas_call ({error!r})") from error
+
+
+def _read_pallas_call(equation: JaxprEqn) -> PallasCall:
+    mapping = equation.params["grid_mapping"]
+    operands = tuple(
+        BlockedOperand(
+            jax.ShapeDtypeStruct(block.array_aval.shape, block.array_aval.dtype),
+            block.block_shape,
+            block.index_map_jaxpr.jaxpr,
+        )
+        for block in mapping.block_mappings
+    )
+    own_axes = [axis for axis in range(len(mapping.grid)) if axis not in mapping.vmapped_dims]
+    semantics = getattr(equation.params["compiler_params"], "dimension_semantics", None) or ()
+    parallel = [
+        axis
+        for axis, meaning in zip(own_axes, semantics, strict=False)
+        if getattr(meaning, "value", meaning) == "parallel"
+    ]
+    return PallasCall(
+        body=equation.params["jaxpr"],
+        grid=mapping.grid,
+        mapped_axes=mapping.vmapped_dims,
+        declared_parallel=(*mapping.vmapped_dims, *parallel),
+        inputs=operands[: mapping.num_inputs],
+        outputs=operands[mapping.num_inputs :],
+        scratch=mapping.scratch_avals,
+        aliases=equation.params["input_output_aliases"],
+        prefetches_scalars=bool(mapping.num_index_operands),
+    )
+
+
+def scratch_type(shape: tuple[int, ...], dtype: Any) -> Any:
+    """An entry of `scratch_shapes` that belongs to no backend's memory."""
+    anywhere = _find("jax.experimental.pallas:ANY")
+    return _find(_MEMORY_REF)(jax.core.ShapedArray(shape, dtype), anywhere)
+
+
+def ref_indices(tree: Any, operands: Sequence[Any]) -> list[Any] | None:
+    """The indices of each `[...]` applied to a ref, or None if it is transformed in other ways."""
+    indexers = [getattr(transform, "indices", None) for transform in tree.unflatten(operands)]
+    return None if None in indexers else indexers
+
+
+def written_refs(jaxpr: Any) -> list[list[Any]]:
+    """For each equation, the variables of the refs that it writes, in its sub-jaxprs too.
+
+    A write that went unnoticed would give wrong values, so whatever is unfamiliar raises.
+    """
+    on_ref, read, *writes = map(_find, _EFFECTS)
+    sub_jaxprs = _find(_SUB_JAXPRS)
+
+    def declared(equation: JaxprEqn) -> list[Any]:
+        effects = [e for e in equation.effects if isinstance(e, on_ref) and not isinstance(e, read)]
+        return [getattr(e, "input", None) if isinstance(e, (*writes,)) else None for e in effects]
+
+    def stores(equation: JaxprEqn) -> bool:
+        # A sub-jaxpr's inputs beyond the equation's operands are its own scratch memory.
+        return equation.primitive in (primitives.swap_p, primitives.addupdate_p) or any(
+            ref in [*inner.constvars, *inner.invars][: len(equation.invars)]
+            for inner in sub_jaxprs(equation.params)
+            for line in inner.eqns
+            for ref in declared(line)
+        )
+
+    def written(equation: JaxprEqn) -> list[Any]:
+        refs = declared(equation)
+        known = all(any(ref is operand for operand in equation.invars) for ref in refs)
+        if not known or (not refs and stores(equation)):
+            raise Drift(f"tells in a new way which refs `{equation.primitive}` writes")
+        return refs
+
+    return [written(equation) for equation in jaxpr.eqns]

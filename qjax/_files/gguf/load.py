@@ -1,0 +1,177 @@
+"""load_gguf: a model's tensors, from one file or its shards, repacked on demand."""
+
+import contextlib
+import math
+import mmap
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax._files.gguf import tensor_types
+from qjax._files.gguf.header import Entry, read_header
+from qjax._ops.trees import LazyTensors, Tensor
+from qjax.formats.format import Format
+from qjax.formats.qarray import layout
+from qjax.formats.qarray.convert import dequantize, from_bytes
+
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
+# ComfyUI flattens a tensor whose rows are not whole blocks, and notes its shape under this prefix.
+_TRUE_SHAPE = "comfy.gguf.orig_shape."
+_PIECE_WEIGHTS = 1 << 18  # Unpacked at once, where a tensor must load dense.
+
+
+class Model(LazyTensors):
+    """The tensors of a GGUF model, by name. Each lookup reads the file anew, so keep the result.
+
+    Attributes:
+      metadata: the file's keys and values.
+    """
+
+    def __init__(self, metadata: dict[str, Any], entries: dict[str, Entry]) -> None:
+        self.metadata = metadata
+        self._entries = entries
+
+    def __getitem__(self, name: str) -> Tensor:
+        entry = self._entries[name]
+        with mapped(entry) as raw, jax.ensure_compile_time_eval():
+            return _tensor(entry, raw, self._true_shape(entry))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"<GGUF model of {len(self)} tensors and {len(self.metadata)} metadata keys>"
+
+    def _true_shape(self, entry: Entry) -> tuple[int, ...]:
+        key = _TRUE_SHAPE + entry.name
+        if key not in self.metadata:
+            return entry.shape
+        sizes = np.asarray(self.metadata[key])
+        is_shape = sizes.ndim == 1 and sizes.dtype.kind in "iu" and (sizes >= 0).all()
+        if not is_shape or math.prod(sizes.tolist()) != math.prod(entry.shape):
+            raise entry.error(f"it has shape {entry.shape}, which {key!r} contradicts")
+        return tuple(sizes.tolist())
+
+
+def load_gguf(path: str | os.PathLike[str]) -> Model:
+    """Opens a GGUF file, or all the shards of which it is one, and reads only the headers.
+
+    The result maps names to tensors, and has the file's keys and values as `.metadata`. A tensor in
+    a block format is a QArray `[..., N, K]`, and any other an array of its own type.
+    """
+    path = os.fsdecode(path)
+    header = read_header(path)
+    count = _shard_count(header[0])
+    shards = _read_shards(path, count) if count > 1 else [header]
+
+    entries: dict[str, Entry] = {}
+    for _, shard_entries in shards:
+        for entry in shard_entries:
+            if entries.setdefault(entry.name, entry) is not entry:
+                raise ValueError(f"Cannot read {path!r}: two tensors are named {entry.name!r}.")
+    metadata = shards[0][0]
+    expected = metadata.get("split.tensors.count", len(entries))
+    if count > 1 and expected != len(entries):
+        raise ValueError(
+            f"Cannot read {path!r}: its shards hold {len(entries)} tensors, not {expected!s:.20}. "
+            "Check that they all come from one model."
+        )
+    return Model(metadata, entries)
+
+
+def is_shard(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is one of the files of a split model."""
+    name = os.fsdecode(path)
+    if not _SHARD_NAME.fullmatch(name) or not os.path.isfile(name):
+        return False
+    try:
+        return _shard_count(read_header(name)[0]) > 1
+    except ValueError:
+        return False
+
+
+def _shard_count(metadata: Mapping[str, Any]) -> int:
+    count = metadata.get("split.count", 1)
+    return int(count) if isinstance(count, int | np.integer) else 1
+
+
+def _read_shards(path: str, count: int) -> list[tuple[dict[str, Any], list[Entry]]]:
+    match = _SHARD_NAME.fullmatch(path)
+    if not match:
+        raise ValueError(
+            f"Cannot read {path!r}: it is one of {count} shards, and the others are found by name. "
+            f"Name them all like model-00001-of-{count:05}.gguf."
+        )
+    shards = []
+    for index in range(count):
+        name = f"{match[1]}-{index + 1:05}-of-{count:05}{match[2]}"
+        if not os.path.exists(name):
+            raise FileNotFoundError(f"Cannot read {path!r}: its shard {name!r} is missing.")
+        metadata, entries = read_header(name)
+        place = [
+            np.asarray(metadata.get(key), object).tolist() for key in ("split.no", "split.count")
+        ]
+        if place != [index, count]:
+            raise ValueError(
+                f"Cannot read {name!r}: its metadata does not say that it is shard {index + 1} of "
+                f"{count}. Check that the shards have their original names."
+            )
+        shards.append((metadata, entries))
+    return shards
+
+
+@contextlib.contextmanager
+def mapped(entry: Entry) -> Iterator[np.ndarray]:
+    """A tensor's bytes, in place. Afterwards they no longer count towards the process's memory."""
+    if entry.fault:
+        raise entry.error(entry.fault)
+    if not entry.nbytes:
+        yield np.empty(0, np.uint8)
+        return
+    if entry.data.size() < entry.start + entry.nbytes:  # Reading there would kill the process.
+        raise entry.error("the file has been cut short since it was opened")
+    yield np.frombuffer(entry.data, np.uint8, entry.nbytes, entry.start)
+    if hasattr(mmap, "MADV_DONTNEED"):
+        lead = entry.start % mmap.PAGESIZE
+        entry.data.madvise(mmap.MADV_DONTNEED, entry.start - lead, entry.nbytes + lead)
+
+
+def _tensor(entry: Entry, raw: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+    format = tensor_types.format_of(entry.type_id)
+    if format is None:
+        # A copy, or JAX could adopt the mapped pages, which change with the file.
+        array = layout.aligned_empty(shape, tensor_types.DTYPES[entry.type_id])
+        array.reshape(-1).view(np.uint8)[:] = raw
+        is_narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+        return array if is_narrowed else jax.device_put(array)
+    if len(shape) >= 2 and format.fits(shape[-1]):
+        return from_bytes(raw, format, shape=shape)
+    if not raw.size:
+        return jnp.zeros(shape, jnp.float32)
+    return _dense(raw, format, entry.shape[-1], shape)
+
+
+def _dense(raw: np.ndarray, format: Format, k: int, shape: tuple[int, ...]) -> jax.Array:
+    """Float32 weights of `shape` from the file's rows of `k`, made a piece at a time."""
+    weights = layout.aligned_empty(shape, np.dtype(np.float32))
+    # A block that stands alone can be a row. One long row would be padded to a whole tile.
+    k = k if format.row_fields or format.any_length else format.block_size
+    sources, rows = raw.reshape(-1, format.row_bytes(k)), weights.reshape(-1, k)
+    at_once = max(1, _PIECE_WEIGHTS // k)
+    for start in range(0, len(rows), at_once):
+        piece = rows[start : start + at_once]
+        piece[:] = dequantize(
+            from_bytes(sources[start : start + at_once], format, shape=piece.shape)
+        )
+    return jax.device_put(weights)

@@ -1,0 +1,1 @@
+"""The operations on weights, and the primitive that all products go through."""

@@ -1,0 +1,150 @@
+"""gather_qmatmul: a mixture of experts, as one grouped product."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from qjax._ops.call import Call, as_traced, resolve, static_options
+from qjax.formats.qarray import QArray
+from qjax.formats.qarray.indices import as_indices, positions
+from qjax.formats.qarray.mesh import Placement, placement_of
+from qjax.formats.qarray.views import is_view, matrix_ids, single_view
+from qjax.pallas.problem import Config
+
+_DECODE_COST = 4  # Decoding a matrix takes about as long as multiplying it by this many rows.
+
+
+def gather_qmatmul(
+    x: ArrayLike,
+    experts: QArray | ArrayLike,
+    ids: Any,
+    *,
+    activations: str | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    backend: str | None = None,
+    config: Config | None = None,
+) -> jax.Array:
+    """Each token times the experts chosen for it. No other expert is read.
+
+    Args:
+      x: `[T, K]`, or `[T, U, K]` for an input to each of a token's experts.
+      experts: `[E, N, K]`.
+      ids: integers `[T, U]`. As in `jnp.take`, a negative one counts from the end, and one out
+        of range gives NaN.
+      activations, precision, preferred_element_type, backend, config: as in `qmatmul`.
+
+    Returns:
+      `[T, U, N]`, differentiable in x.
+    """
+    options = static_options(activations, precision, preferred_element_type, backend, config)
+    return _gather_qmatmul(x, experts, as_indices(ids), options)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _gather_qmatmul(
+    x: jax.Array, experts: QArray | jax.Array, ids: jax.Array, options: tuple[Any, ...]
+) -> jax.Array:
+    x, experts, ids = as_traced(x, experts, ids)
+    call = resolve(x, experts, options)
+    if experts.ndim != 3 or ids.ndim != 2 or x.shape[:-1] not in (ids.shape, ids.shape[:1]):
+        raise ValueError(
+            "gather_qmatmul takes x [T, K] or [T, U, K], experts [E, N, K] and ids [T, U], not "
+            f"{x.shape}, {experts.shape} and {ids.shape}."
+        )
+    x, ids = call.prepare(x), positions(ids, len(experts))
+    if isinstance(experts, QArray) and (placement := placement_of(single_view(experts), x, ids)):
+        y = _over_mesh(call, x, single_view(experts), ids, placement)
+    else:
+        y = _routed(call, x, experts, ids, len(experts))
+    return jnp.where(ids[..., np.newaxis] >= 0, y, jnp.nan).astype(call.dtype)
+
+
+def _over_mesh(
+    call: Call, x: jax.Array, experts: QArray, ids: jax.Array, placement: Placement
+) -> jax.Array:
+    expert_axes, n_axes, k_axes = placement.visible
+    (tokens,) = placement.split_rows(x, free=[True])
+
+    def local(held: QArray, x: jax.Array, ids: jax.Array) -> jax.Array:
+        ids -= lax.axis_index(expert_axes) * len(held)
+        return _routed(call, x, held, jnp.where(ids < len(held), ids, -1), len(experts))
+
+    return placement.run(
+        local,
+        experts,
+        (x, (tokens, *[()] * (x.ndim - 2), k_axes)),
+        (ids, (tokens,)),
+        result=(tokens, (), n_axes),
+        summed=expert_axes + k_axes,
+    )
+
+
+def _routed(
+    call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array, choices: int
+) -> jax.Array:
+    """The product, with zeros where an id is negative. `choices` counts all devices' experts."""
+    count, n, k = experts.shape
+    if 0 in (count, ids.size):
+        return jnp.zeros((*ids.shape, n), jnp.float32)
+    used = ids.reshape(-1, 1) >= 0
+    rows = jnp.broadcast_to(x if x.ndim == 3 else x[:, np.newaxis], (*ids.shape, k)).reshape(-1, k)
+    # An unused group's result may be anything. That goes for its gradient too, hence both masks.
+    rows = jnp.where(used, rows, 0)
+    if ids.size <= choices:  # Few tokens share an expert, so each choice is a group of its own.
+        y = _multiply(call, rows[:, np.newaxis], experts, ids.ravel())[:, 0]
+    else:
+        size = _group_size(ids.size / choices)
+        group_ids, slots = _sort_into_groups(ids.ravel(), count, size)
+        sources = jnp.full(group_ids.size * size, ids.size, jnp.int32)
+        sources = sources.at[slots].set(jnp.arange(ids.size, dtype=jnp.int32), mode="drop")
+        grouped = rows.at[sources].get(mode="fill", fill_value=0).reshape(-1, size, k)
+        y = lax.collapse(_multiply(call, grouped, experts, group_ids), 0, 2)
+        y = y.at[slots].get(mode="clip")
+    return jnp.where(used, y, 0).reshape(*ids.shape, n)
+
+
+def _group_size(load: float) -> int:
+    """Rows in a group, for experts that get `load` rows on average.
+
+    An expert fills `load / size + 1/2` groups, and each costs `size + _DECODE_COST`. This is the
+    power of two nearest to where the product is least.
+    """
+    return 2 ** round(math.log2(math.sqrt(2 * _DECODE_COST * load)))
+
+
+def _sort_into_groups(ids: jax.Array, experts: int, size: int) -> tuple[jax.Array, jax.Array]:
+    """The expert of each group of `size` rows, and the slot among those rows for each of `ids`.
+
+    There are as many groups as the worst routing needs; those that this one does not need get -1.
+    A negative id gets a slot past the end.
+    """
+    groups = (ids.size + min(experts, ids.size) * (size - 1)) // size
+    keys = jnp.where(ids < 0, experts, ids)
+    counts = jnp.zeros(experts + 1, jnp.int32).at[keys].add(1)
+    needed = (counts + size - 1) // size
+    group_ends = jnp.cumsum(needed, dtype=jnp.int32)
+    padding = (group_ends - needed) * size - (jnp.cumsum(counts, dtype=jnp.int32) - counts)
+
+    ranks = jnp.arange(ids.size, dtype=jnp.int32)
+    sorted_keys, order = lax.sort_key_val(keys, ranks)
+    slots = jnp.zeros_like(ids).at[order].set(ranks + padding[sorted_keys], unique_indices=True)
+    owners = jnp.searchsorted(
+        group_ends, jnp.arange(groups, dtype=jnp.int32), side="right", method="compare_all"
+    )
+    return jnp.where(owners < experts, owners, -1), jnp.where(ids < 0, groups * size, slots)
+
+
+def _multiply(call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array) -> jax.Array:
+    """`[G, M, N]` from x `[G, M, K]` and an expert for each group."""
+    if not isinstance(experts, QArray):
+        return lax.map(lambda group: call.multiply_dense(group[0], experts[group[1]]), (x, ids))
+    if is_view(experts):
+        ids = jnp.where(ids < 0, ids, jnp.take(matrix_ids(experts), ids, mode="clip"))
+    return call.multiply(x, experts, ids)

@@ -1,0 +1,67 @@
+"""Defaults for calls inside layers, kept where `jax.jit` sees them change."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from types import EllipsisType
+from typing import Any, cast
+
+import jax
+
+from qjax._ops.rounding import check_activations
+from qjax.lowering import select
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    activations: str | None = None
+    backend: str | None = None
+    tuning: bool = True
+
+
+_options = jax.make_user_context(Options())
+_generation = jax.make_user_context(0)
+_later_generations = itertools.count(1)
+
+
+@contextlib.contextmanager
+def options(
+    *,
+    activations: str | EllipsisType | None = ...,
+    backend: str | EllipsisType | None = ...,
+    tuning: bool | EllipsisType = ...,
+) -> Iterator[None]:
+    """Sets defaults, in this thread, for the calls that leave them open, such as `x @ w.T`.
+
+    What is not given stays as it was. The options are part of `jax.jit`'s key, so a function is
+    compiled once for each setting under which it is called.
+
+    Args:
+      activations: as in `qmatmul`.
+      backend: as in `qmatmul`.
+      tuning: whether to use the configs that tuning has found.
+    """
+    given = {"activations": activations, "backend": backend, "tuning": tuning}
+    changed: dict[str, Any] = {name: value for name, value in given.items() if value is not ...}
+    chosen = dataclasses.replace(current_options(), **changed)
+    check_activations(chosen.activations)
+    select.check_name(chosen.backend)
+    if not isinstance(chosen.tuning, bool):
+        raise TypeError(f"tuning is True or False, not {chosen.tuning!r}.")
+    with _options(chosen):
+        yield
+
+
+def current_options() -> Options:
+    return cast(Options, _options.value)
+
+
+def tuning_generation() -> int:
+    """A number that changes whenever the tuning results do."""
+    return cast(int, _generation.value)
+
+
+def retrace_for_new_tuning() -> None:
+    """Makes every jitted function, in every thread, choose its configs anew at its next call."""
+    _generation.set_global(next(_later_generations))

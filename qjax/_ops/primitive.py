@@ -1,0 +1,201 @@
+"""The grouped product as a JAX primitive, which picks its backend when it is lowered."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, Primitive
+from jax.interpreters import ad, mlir
+
+from qjax import _compat
+from qjax.formats.format import Format
+from qjax.formats.qarray.layout import as_one_stack, stored_shape
+from qjax.lowering import select
+from qjax.lowering.backend import Device
+from qjax.pallas.problem import Config, Problem
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a caller fixes about a product, apart from its operands. See `Problem`.
+
+    Attributes:
+      tuning: whether tuning results may supply the config.
+      generation: of those results, so that JAX's caches hold no lowering from older ones.
+    """
+
+    format: Format
+    int8: bool = False
+    precise: bool = False
+    transposed: bool = False
+    backend: str | None = None
+    config: Config | None = None
+    tuning: bool = True
+    generation: int = 0
+
+
+# Operands: x, ids, and the words of each field in the format's order, as `Problem` describes.
+# But the words keep their leading axes until lowering: saved for the backward pass, a reshaped
+# array would be a copy.
+product_p = Primitive("qmatmul")
+
+
+def product(x: jax.Array, ids: Any, *words: jax.Array, request: Request) -> jax.Array:
+    """Binds `product_p`."""
+    # In shard_map, it is the transpose of this cast that sums a gradient over the devices.
+    own, *others = (jax.typeof(a).manual_axis_type.varying for a in (x, ids, *words))
+    x = lax.pcast(x, tuple(sorted(own.union(*others) - own, key=str)), to="varying")
+    return product_p.bind(x, ids, *words, request=request)
+
+
+def _by_field(format: Format, words: Sequence[Any]) -> dict[str, Any]:
+    return {field.name: array for field, array in zip(format.fields, words, strict=True)}
+
+
+def problem_of(request: Request, x: Any, words: Sequence[Any]) -> Problem:
+    """The problem that operands of these shapes pose."""
+    format = request.format
+    *leading, n, k = stored_shape(format, _by_field(format, words))
+    return Problem(
+        format=format,
+        matrices=math.prod(leading),
+        groups=x.shape[0],
+        m=x.shape[1],
+        n=n,
+        k=k,
+        dtype=x.dtype,
+        int8=request.int8,
+        precise=request.precise,
+        transposed=request.transposed,
+    )
+
+
+def is_empty(problem: Problem) -> bool:
+    """Whether there is nothing to compute, and so no backend is asked."""
+    return 0 in (problem.matrices, problem.groups, problem.m, problem.n)
+
+
+def products_in(jaxpr: Jaxpr) -> Iterator[tuple[Request, Problem]]:
+    """Every product that `jaxpr` reaches, however deeply nested."""
+    for equation in _compat.equations_within(jaxpr):
+        if equation.primitive is product_p:
+            x, _, *words = (variable.aval for variable in equation.invars)
+            request = equation.params["request"]
+            yield request, problem_of(request, x, words)
+
+
+def device_for(platform: str, *, exporting: bool = False) -> Device:
+    """The device that the current mesh describes, or else this process's own on `platform`."""
+    try:
+        present = jax.local_devices(backend=platform)
+    except RuntimeError:  # Lowering for a platform that is not here.
+        present = []
+    described = jax.sharding.get_abstract_mesh().abstract_device
+    family = "gpu" if platform in ("cuda", "rocm") else platform
+    if described is not None and described.platform in (platform, family):
+        # A mesh of real devices describes them too, but they themselves know more.
+        kind = described.device_kind
+        present = [device for device in present if device.device_kind == kind]
+    else:
+        kind = present[0].device_kind if present else ""
+    if not present:
+        return Device(platform, kind, exporting)
+    # A lowering is not told which of them it is for.
+    own, *others = (getattr(device, "compute_capability", "") for device in present)
+    return Device(platform, kind, exporting, own, frozenset(others) - {own}, present[0])
+
+
+@product_p.def_abstract_eval
+def _result_type(x: Any, ids: Any, *words: Any, request: Request) -> Any:
+    problem = problem_of(request, x, words)
+    columns = problem.k if problem.transposed else problem.n
+    return x.update(shape=(problem.groups, problem.m, columns), dtype=jnp.float32, weak_type=False)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -> Any:
+    y = product(*primals, request=request)
+    if request.int8:  # Straight through the rounding, and so by another kernel than config's.
+        request = dataclasses.replace(request, int8=False, config=None)
+    return y, product(ad.instantiate_zeros(tangents[0]), *primals[1:], request=request)
+
+
+def _transpose(dy: Any, x: Any, *weights: jax.Array, request: Request) -> list[Any]:
+    request = dataclasses.replace(
+        request, int8=False, transposed=not request.transposed, config=None
+    )
+    dx = None if type(dy) is ad.Zero else product(dy, *weights, request=request)
+    return [dx if dx is None else dx.astype(x.aval.dtype), *(None for _ in weights)]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, request: Request) -> Any:
+    """The batch comes first in the result. If it is split over a mesh, each device does its own."""
+    fold = functools.partial(_fold_batch, axes, request)
+    aval, axis = next(
+        (jax.typeof(a), i) for a, i in zip(operands, axes, strict=True) if i is not None
+    )
+    if split := aval.sharding.spec[axis]:
+        fold = jax.shard_map(  # type: ignore[assignment]
+            fold,
+            mesh=aval.sharding.mesh,
+            axis_names=set(split) if isinstance(split, tuple) else {split},
+            in_specs=tuple(jax.P() if i is None else jax.P(*[None] * i, split) for i in axes),
+            out_specs=jax.P(split),
+        )
+    return fold(*operands), 0
+
+
+def _fold_batch(axes: Sequence[int | None], request: Request, *operands: jax.Array) -> jax.Array:
+    """A batch of x alone becomes more rows. Any other becomes more groups."""
+    (x, ids, *words), (x_axis, ids_axis, *word_axes) = operands, axes
+    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
+    same_words = all(axis is None for axis in word_axes)
+    if same_words and ids_axis is None:
+        assert x_axis is not None
+        x = jnp.moveaxis(x, x_axis, 1)
+        y = product(lax.collapse(x, 1, 3), ids, *words, request=request)
+        return y.reshape(*x.shape[:3], y.shape[-1]).swapaxes(0, 1)
+
+    x, ids = _compat.batch_in_front(x, x_axis, size), _compat.batch_in_front(ids, ids_axis, size)
+    if not same_words:
+        words = [_compat.batch_in_front(*pair, size) for pair in zip(words, word_axes, strict=True)]
+        matrices = math.prod(words[0].shape[1:-3])
+        first = lax.broadcasted_iota(jnp.int32, ids.shape, 0) * matrices
+        ids = jnp.where(ids < 0, ids, first + jnp.minimum(ids, matrices - 1))
+    y = product(lax.collapse(x, 0, 2), ids.ravel(), *words, request=request)
+    return y.reshape(*x.shape[:3], y.shape[-1])
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> Any:
+    platforms = ctx.platforms or ctx.module_context.platforms
+
+    def run_on(platform: str, x: jax.Array, ids: jax.Array, *words: jax.Array) -> jax.Array:
+        problem = problem_of(request, x, words)
+        if is_empty(problem):
+            return jnp.zeros(ctx.avals_out[0].shape, jnp.float32)
+        device = device_for(platform, exporting=_compat.is_exporting(ctx))
+        named = _by_field(request.format, [as_one_stack(array) for array in words])
+        return select.run(
+            problem, device, request.backend, request.config, request.tuning, (x, ids, named)
+        )
+
+    def run(*operands: jax.Array) -> jax.Array:
+        branches = {platform: functools.partial(run_on, platform) for platform in platforms}
+        if len(platforms) == 1:
+            return branches[platforms[0]](*operands)
+        return lax.platform_dependent(*operands, default=None, **branches)
+
+    # A backend sees one device's arrays, and need not know how they vary over a mesh.
+    local = [jax.core.ShapedArray(a.shape, a.dtype) for a in cast(Any, ctx.avals_in)]
+    with _compat.without_varying_checks():
+        return mlir.lower_fun(run, multiple_results=False)(ctx.replace(avals_in=local), *operands)
+
+
+product_p.def_impl(functools.partial(_compat.run_compiled, product_p))
+_compat.register_rules(product_p, batch=_batch, jvp=_jvp, transpose=_transpose)
+# One rule for all platforms, because registering one for an absent plugin raises.
+mlir.register_lowering(product_p, _lower)

@@ -1,0 +1,111 @@
+"""QArrays to and from a file's bytes, and to dense arrays."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from qjax.formats import registry
+from qjax.formats.decode import decode_rows
+from qjax.formats.format import Format
+from qjax.formats.qarray import layout
+from qjax.formats.qarray.array import QArray, is_qarray
+from qjax.formats.qarray.rows import drop_padding_rows
+from qjax.formats.qarray.structure import Structure
+from qjax.formats.qarray.views import materialize
+
+
+def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArray:
+    """Weights of `shape`, `[..., N, K]`, from their bytes as ggml stores them.
+
+    `raw` is any buffer or a uint8 array. It is repacked on the host, and not kept.
+    """
+    format = registry.get(format)
+    shape = tuple(map(operator.index, shape))
+    if len(shape) < 2 or min(shape) < 0:
+        raise ValueError(f"shape must be [..., N, K], not {shape}. A single row is (1, K).")
+    *leading, n, k = shape
+    registry.check_row_length(format, k)
+    data = as_bytes(raw)
+    rows, row_bytes = math.prod(shape[:-1]), format.row_bytes(k)
+    if data.size != rows * row_bytes:
+        raise ValueError(
+            f"{format.name} weights of shape {shape} take {rows * row_bytes} bytes ({rows} rows of "
+            f"{row_bytes}), but {data.size} were given. Check the format, and that shape counts "
+            "weights, not bytes."
+        )
+    if data.ndim > 1 and data.shape[-1] not in (row_bytes, format.block_bytes):
+        raise ValueError(
+            f"The bytes come in rows of {data.shape[-1]}, but a {format.name} row of K = {k} takes "
+            f"{row_bytes}. shape is [..., N, K], the reverse of GGUF's order; if it is right, "
+            "pass raw.ravel()."
+        )
+    stored = layout.unpack_bytes(format, data.reshape(math.prod(leading), n, row_bytes), k)
+    words = {name: array.reshape(*leading, *array.shape[1:]) for name, array in stored.items()}
+    return QArray(Structure(format, n, -k % format.block_size), jax.device_put(words))
+
+
+def placeholder(format: Format, shape: Sequence[int]) -> QArray:
+    """Weights that have a shape and no contents: the leaves are `jax.ShapeDtypeStruct`s."""
+    *_, n, k = shape
+    types: Any = layout.word_types(format, shape)
+    return QArray(Structure(format, n, -k % format.block_size), types)
+
+
+def as_bytes(raw: Any) -> np.ndarray:
+    """Any buffer or uint8 array, as NumPy uint8."""
+    if isinstance(raw, jax.core.Tracer):
+        raise TypeError(
+            "Bytes are repacked on the host. Do that outside jit, and pass the QArray in."
+        )
+    if not isinstance(raw, np.ndarray | jax.Array):
+        return np.frombuffer(raw, np.uint8)
+    if raw.dtype != np.uint8:
+        raise TypeError(
+            f"Bytes must be uint8, not {raw.dtype}. Use qjax.quantize for weights, or "
+            "raw.view(np.uint8) if these are packed bytes."
+        )
+    return np.asarray(raw)
+
+
+def to_bytes(w: QArray) -> np.ndarray:
+    """The bytes of `w` as ggml stores them: NumPy uint8 `[..., N, row bytes]`."""
+    if not isinstance(w, QArray):
+        raise TypeError(
+            f"to_bytes takes a QArray, not {type(w).__name__}. Use qjax.quantize first."
+        )
+    *leading, n, k = w.shape
+    rows = w._structure.segment_rows
+    segments = math.prod(leading) * (n // rows if rows else 0)
+    stored = {
+        name: np.asarray(words).reshape(segments, layout.tiles_for(rows), *words.shape[-2:])
+        for name, words in materialize(w)._words.items()
+    }
+    return layout.pack_bytes(w.format, stored, rows, k).reshape(*leading, n, w.format.row_bytes(k))
+
+
+def dequantize(w: QArray | jax.Array | np.ndarray, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """The weights that `w` stands for. In float32 they are ggml's, to the bit."""
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise TypeError(f"Weights dequantize to a floating type, not {np.dtype(dtype)}.")
+    if isinstance(w, QArray):
+        return _dequantize(w, np.dtype(dtype))
+    if any(map(is_qarray, jax.tree.leaves(w, is_leaf=is_qarray))):
+        raise TypeError(
+            f"dequantize takes one QArray or array, not a {type(w).__name__}. Use "
+            "qjax.dequantize_tree for a tree, and dequantize(w).T for w.T."
+        )
+    return jnp.asarray(w).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(w: QArray, dtype: np.dtype[Any]) -> jax.Array:
+    tiles = decode_rows(w.format, materialize(w)._words).astype(dtype)
+    rows = jax.lax.collapse(tiles.swapaxes(-1, -2), -3, -1)
+    return drop_padding_rows(w, rows, axis=-2)[..., : w.shape[-1]]

@@ -1,0 +1,93 @@
+"""shard: weights over a mesh, each part a whole QArray of its own."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from qjax.formats.qarray.array import QArray
+from qjax.formats.qarray.layout import TILE, tiles_for
+from qjax.formats.qarray.mesh import partition_spec, shards, spec_of
+from qjax.formats.qarray.rows import drop_padding_rows
+from qjax.formats.qarray.views import materialize
+
+
+def shard(w: Any, sharding: NamedSharding) -> Any:
+    """`w` placed by a `sharding` of its logical axes, `[..., N, K]`.
+
+    Products with the result run where its parts lie. Under `jax.shard_map`, give it the same
+    PartitionSpec. A plain array is placed with `jax.device_put`.
+    """
+    if not isinstance(sharding, NamedSharding):
+        raise TypeError(f"shard takes a NamedSharding(mesh, P(...)), not {sharding!r}.")
+    if not isinstance(w, QArray):
+        return jax.device_put(w, sharding)
+    if len(sharding.spec) > w.ndim:
+        raise ValueError(f"{sharding.spec} has more entries than {w!r} has axes.")
+    spec = spec_of(sharding.spec, w.ndim)
+    parts = [shards(sharding.mesh, axes) for axes in spec]
+    for axis, count in enumerate(parts):
+        _check_split(w, axis, count)
+
+    w = _with_segments(materialize(w), w.shape[-2] // parts[-2])
+    words = {
+        # Each part of a row needs the row's own fields.
+        field.name: jnp.tile(w._words[field.name], (parts[-1], 1))
+        if field.per_row
+        else w._words[field.name]
+        for field in w.format.fields
+    }
+    placed = jax.device_put(words, sharding.update(spec=partition_spec(spec)))
+    return w._with(placed, spec=spec if any(spec) else ())
+
+
+def is_sharded(w: QArray) -> bool:
+    """Whether `shard` has split `w`."""
+    return bool(w._structure.spec)
+
+
+def _check_split(w: QArray, axis: int, parts: int) -> None:
+    size, along_k = w.shape[axis], axis == w.ndim - 1
+    unit = w.format.block_size if along_k else 1
+    if parts == 1 or size % (unit * parts) == 0:
+        return
+    working = [count for count in range(2, size // unit + 1) if size % (unit * count) == 0]
+    name = "K" if along_k else "N" if axis == w.ndim - 2 else f"axis {axis}"
+    raise ValueError(
+        f"{w!r} cannot be split {parts} ways along {name} = {size}"
+        + (f", which would cut a block of {unit}. " if along_k else ". ")
+        + f"Split it {' or '.join(map(str, [1, *working[:8]]))} ways, or pad {name} to "
+        f"{size + -size % (unit * parts)}."
+    )
+
+
+def _with_segments(w: QArray, rows: int) -> QArray:
+    """`w` with its rows in segments of `rows`."""
+    old = w._structure.segment_rows
+    words = w._words
+    if rows != old and (rows % TILE or old % TILE):
+        if isinstance(current := _sharding_of(w), NamedSharding):
+            w = jax.device_put(w, current.update(spec=PartitionSpec()))
+        words = _move_rows(w, rows)
+    return w._with(words, segment_rows=rows)
+
+
+def _sharding_of(w: QArray) -> Any:
+    words = jax.tree.leaves(w)[0]
+    return None if isinstance(words, jax.core.Tracer) else getattr(words, "sharding", None)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _move_rows(w: QArray, rows: int) -> dict[str, jax.Array]:
+    def move(words: jax.Array) -> jax.Array:
+        *leading, _, count, _ = words.shape
+        by_row = drop_padding_rows(w, lax.collapse(words.swapaxes(-1, -2), -3, -1), axis=-2)
+        segments = by_row.reshape(*leading, w.shape[-2] // rows, rows, count)
+        segments = jnp.pad(segments, [*[(0, 0)] * (len(leading) + 1), (0, -rows % TILE), (0, 0)])
+        tiles = segments.shape[-3] * tiles_for(rows)
+        return segments.reshape(*leading, tiles, TILE, count).swapaxes(-1, -2)
+
+    return jax.tree.map(move, w._words)

@@ -1,0 +1,110 @@
+"""The matrices under a QArray, and views of a stack that copy none of them."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.formats.qarray.layout import TILE, Words, as_one_stack, word_types
+from qjax.formats.qarray.vmap_guard import refuse_vmap_within_matrices
+
+if TYPE_CHECKING:
+    from qjax.formats.qarray.array import QArray
+
+
+def view(w: QArray, index: jax.Array | np.ndarray) -> QArray:
+    """`w[index]` for a stack and one int32, which is clamped as JAX clamps any index."""
+    w = single_view(w)
+    size, arrays = len(w), jnp if isinstance(index, jax.Array) else np
+    index = arrays.clip(arrays.where(index < 0, index + size, index), 0, size - 1)
+    if is_view(w):
+        index = _index_of(w) * size + index
+    if isinstance(index, np.generic):  # Orbax takes an array for a leaf, but no scalar.
+        index = np.asarray(index)
+    return w._with(w._words, index, indexed_axes=w._structure.indexed_axes + 1)
+
+
+def is_view(w: QArray) -> bool:
+    return bool(w._structure.indexed_axes)
+
+
+def _index_of(view: QArray) -> jax.Array | np.ndarray:
+    if view._index is None:  # Tree utilities put anything in the leaves.
+        raise ValueError(
+            "This view of a stack has lost its leaf `view_index`. Keep all its leaves."
+        )
+    return view._index
+
+
+def is_whole_matrix(w: QArray) -> bool:
+    """Whether `w` is one matrix whose leaves are just its own tiles, in order."""
+    return w.ndim == 2 and not is_view(w) and len(w) == w._structure.segment_rows
+
+
+def leaves_by_field(w: QArray) -> Words:
+    """The leaves as they are, unchecked. Within a kernel they are refs."""
+    return w._words
+
+
+def stored_matrices(w: QArray) -> dict[str, jax.Array]:
+    """All the matrices under `w` as one stack: each field as `[E, tiles, words, TILE]`.
+
+    No weight is copied, which is what makes a view cheap.
+    """
+    return {name: as_one_stack(words) for name, words in checked_words(w).items()}
+
+
+def checked_words(w: QArray) -> dict[str, jax.Array]:
+    """The leaves, sure to agree with each other, since a kernel trusts their sizes."""
+    format, words = w.format, dict(w._words)
+    k = w.shape[-1]
+    first = words[format.block_fields[0].name]
+    refuse_vmap_within_matrices(first)
+    outer = first.shape[:-2]
+    expected = word_types(format, (*outer[:-1], outer[-1] * TILE, k))
+    for field in format.fields:
+        a = words[field.name]
+        if field.per_row and a.shape[-2:-1] > (field.words,):  # A copy for each shard along K.
+            a = words[field.name] = a.reshape(*outer, -1, field.words, TILE).max(axis=-3)
+        shape = expected[field.name].shape
+        if (a.shape, a.dtype) != (shape, field.dtype):
+            raise ValueError(
+                f"The leaf {field.name!r} of {w!r} is {a.dtype}{list(a.shape)}, but must be "
+                f"{field.dtype}{list(shape)}. Do not cast or cut a QArray's leaves."
+            )
+    return words
+
+
+def matrix_ids(w: QArray) -> jax.Array | np.ndarray:
+    """Which of `stored_matrices` each matrix of `w` is: int32, of shape `w.shape[:-2]`."""
+    leading = w.shape[:-2]
+    if not is_view(w):  # A constant, where an iota would be computed at each call.
+        return np.arange(math.prod(leading), dtype=np.int32).reshape(leading)
+    if not leading:
+        return jnp.asarray(_index_of(w))
+    outer = np.ndim(_index_of(w))
+    stored = w._words[w.format.fields[0].name].shape
+    choices = math.prod(stored[outer : outer + w._structure.indexed_axes])
+    visible = math.prod(leading[outer:])
+    index = jnp.reshape(_index_of(w), (-1, 1))
+    first = (np.arange(len(index), dtype=np.int32)[:, np.newaxis] * choices + index) * visible
+    return (first + np.arange(visible, dtype=np.int32)[np.newaxis]).reshape(leading)
+
+
+def materialize(w: QArray) -> QArray:
+    """`w` in its plainest form: copied out of its stack if it is a view."""
+    if not is_view(w):
+        return w._with(checked_words(w))
+    ids = matrix_ids(w)
+    picked = {name: jnp.take(a, ids, axis=0, mode="clip") for name, a in stored_matrices(w).items()}
+    spec = w._structure.spec[np.ndim(_index_of(w)) - w.ndim :]
+    return w._with(picked, indexed_axes=0, spec=spec)
+
+
+def single_view(w: QArray) -> QArray:
+    """`w`, copied out if it is a batch of views, as vmap returns: no one stack lies under those."""
+    return materialize(w) if is_view(w) and np.ndim(_index_of(w)) else w

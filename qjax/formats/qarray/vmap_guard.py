@@ -1,0 +1,44 @@
+"""Refuses a `vmap` that cuts through a matrix.
+
+Mapped over its tiles, a stack of L matrices has the leaves of one matrix of L tiles. No shape tells
+the two apart, but a batching rule is told the axis.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from qjax import _compat
+
+_MATRIX_AXES = 3  # Tiles, words along K, and the rows of a tile.
+
+_guard_p = Primitive("whole_matrices")
+
+
+def refuse_vmap_within_matrices(words: Any) -> None:
+    """Raises when `words` are batched along a packed axis, now or once the trace is batched."""
+    if isinstance(words, jax.core.Tracer):
+        _guard_p.bind(words)  # The result is unused, so it costs nothing at run time.
+
+
+def _batch(operands: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, int]:
+    [words], [axis] = operands, axes
+    if axis >= words.ndim - _MATRIX_AXES:
+        raise ValueError(
+            "This vmap cuts a QArray's leaves within a matrix. Give in_axes as a leading axis of a "
+            "qjax.stack, counted from the front, or select rows with qjax.take."
+        )
+    return _guard_p.bind(words), axis
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
+    return _guard_p.bind(*primals), tangents[0]
+
+
+_guard_p.def_impl(lambda words: words)
+_guard_p.def_abstract_eval(lambda words: words)
+_compat.register_rules(_guard_p, batch=_batch, jvp=_jvp)
+mlir.register_lowering(_guard_p, lambda _, words: [words])

@@ -1,0 +1,253 @@
+"""The `gpu` backend's own code, executed: the promised numerics and the hard inputs."""
+
+import dataclasses
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import qjax
+from qjax import Config
+from qjax.testing import assert_parity, random_qarray
+from tests import operands
+from tests.backends import FORMATS, H100, HARD_SHAPES, HARD_VALUES, MI300, RADEON, needs_linker
+from tests.fake_gpu import emulated
+from tests.lowering.test_parity import VARIED, dense, nth
+from tests.operands import normal
+
+slow = pytest.mark.slow
+PRECISE, DEFAULT, INT8 = 1e-10, 5e-5, 1e-4  # The NMSE that a GPU promises.
+MODES = (None, "int8")
+ROWS = (1, 8, 33)  # A thread to a tile, a team to a tile, and several tiles.
+multiply = functools.partial(qjax.qmatmul, preferred_element_type=jnp.float32)
+
+
+def param(*values, plain, marks=()):
+    name = "-".join(str(getattr(v, "kind", getattr(v, "__name__", v))) for v in values)
+    return pytest.param(*values, id=name, marks=[*marks, *[slow] * (not plain)])
+
+
+def tolerance_for(activations=None, precision=None, **_):
+    return INT8 if activations == "int8" else PRECISE if precision else DEFAULT
+
+
+@functools.lru_cache(maxsize=2)
+def hard_weights(format):
+    """A matrix for each hard value, as one stack with a ragged N, and what they stand for."""
+    ws = [dataclasses.replace(case, n=125).make(format)[1] for case in HARD_VALUES]
+    return qjax.stack(ws), [dense(w) for w in ws]
+
+
+def check_hard_values(format, m, dtype=jnp.float32, **options):
+    """Each hard value is a group of one call."""
+    w, weights = hard_weights(format)
+    x = [dataclasses.replace(case, m=m, n=1).make(format, dtype=dtype)[0] for case in HARD_VALUES]
+    assert qjax.explain(x[0], w[0], **options).backend == "gpu"
+    y = np.asarray(multiply(np.stack(x), w, **options))
+    for case, *product in zip(HARD_VALUES, y, x, weights, strict=True):
+        try:
+            assert_parity(*product, options.get("activations"), tolerance=tolerance_for(**options))
+        except AssertionError as error:
+            error.add_note(f"The input is {case.name!r}.")
+            raise
+
+
+def check_gradient(w, weights, m, **options):
+    x, dy = normal(m, w.shape[1]), normal(m, len(w), seed=2)
+    (dx,) = jax.jit(lambda w: jax.vjp(lambda x: multiply(x, w, **options), x)[1](dy))(w)
+    assert_parity(np.asarray(dx), dy, weights.T, tolerance=tolerance_for(**options))
+
+
+@pytest.fixture(scope="class")
+def _h100():
+    with emulated(H100):
+        yield
+
+
+@pytest.mark.usefixtures("_h100")
+class TestNvidia:
+    @pytest.mark.parametrize(
+        ("format", "m", "activations"),
+        [
+            param(format, m, mode, plain=(format, m) in [("q4_k", 1), ("iq4_nl", 1), ("q5_0", 8)])
+            for format, m, mode in itertools.product(FORMATS, ROWS, MODES)
+        ],
+    )
+    def test_hard_values(self, format, m, activations):
+        check_hard_values(format, m, activations=activations)
+
+    @pytest.mark.parametrize("format", [param(name, plain=name == "q5_1") for name in FORMATS])
+    def test_one_row_with_enough_outputs_for_the_nmse(self, format):
+        w = random_qarray(format, (1025, 17 * qjax.formats.registry.get(format).block_size))
+        x = normal(1, w.shape[1])
+        for activations in MODES:
+            y = np.asarray(multiply(x, w, activations=activations))
+            assert_parity(y, x, dense(w), activations, tolerance=tolerance_for(activations))
+
+    @pytest.mark.parametrize(
+        ("format", "m", "activations"),
+        [
+            param(name, *nth([(1, None), (9, None), (2, "int8")], turn), plain=name == "q4_0")
+            for turn, name in enumerate(FORMATS)
+        ],
+    )
+    def test_a_loop_of_many_trips(self, format, m, activations):
+        w = random_qarray(format, (40, 11 * 256))
+        x = normal(m, w.shape[1])
+        y = np.asarray(multiply(x, w, activations=activations, config=Config(split_k=1)))
+        assert_parity(y, x, dense(w), activations, tolerance=tolerance_for(activations))
+
+    @pytest.mark.parametrize("format", [param(name, plain=name == "q4_1") for name in FORMATS])
+    def test_the_gradient_and_highest_precision(self, format):
+        (case,) = (case for case in HARD_VALUES if case.name == "w_unequal_scales")
+        _, w = case.make(format)
+        check_gradient(w, dense(w), 33)
+        check_hard_values(format, 2, precision="highest")
+
+    @pytest.mark.parametrize(
+        ("case", "format", "activations"),
+        [
+            param(case, nth(VARIED, turn), nth(MODES, turn // 2), plain=case.name in ("n_1", "m_3"))
+            for turn, case in enumerate(HARD_SHAPES)
+        ],
+    )
+    def test_hard_shapes(self, case, format, activations):
+        x, w = case.make(format)
+        y = np.asarray(multiply(x, w, activations=activations))
+        assert_parity(y, x, dense(w), activations, tolerance=tolerance_for(activations))
+
+    @slow
+    @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+    @pytest.mark.parametrize("m", [3, 9])
+    def test_half_precision_x(self, dtype, m):
+        check_hard_values("q4_1", m, dtype)
+
+    @pytest.mark.parametrize(
+        ("format", "options"),
+        [
+            param("q5_0", {}, plain=True),
+            param("q4_k", {"precision": "highest"}, plain=False),
+            param("iq2_xs", {"activations": "int8"}, plain=False),
+        ],
+    )
+    def test_many_rows_go_by_chunks(self, format, options):
+        w, weights = operands.weights((300, 512), format)
+        x = normal(130, 512)
+        assert qjax.explain(x, w, **options).config.split_k is None
+        y = np.asarray(multiply(x, w, **options))
+        assert_parity(y, x, weights, options.get("activations"), tolerance=tolerance_for(**options))
+        check_gradient(w, weights, 130, **options)
+
+    @slow
+    def test_hard_values_by_chunks(self):
+        for case in HARD_VALUES:
+            x, w = dataclasses.replace(case, m=129).make("q4_1")
+            assert_parity(np.asarray(multiply(x, w)), x, dense(w), tolerance=DEFAULT)
+
+    @pytest.mark.parametrize(
+        ("tokens", "format", "activations"),
+        [param(2, "mxfp4", "int8", plain=True), param(40, "q4_k", None, plain=False)],
+    )
+    def test_experts_and_their_gradient(self, tokens, format, activations):
+        experts, weights = operands.weights((6, 40, 256), format)
+        ids = np.random.default_rng(0).integers(0, 6, (tokens, 2))
+        ids[0] = -1, 99
+        x, dy = normal(tokens, 256), normal(tokens, 2, 40, seed=2)
+        y, pull_back = jax.vjp(
+            lambda x: qjax.gather_qmatmul(x, experts, ids, activations=activations), x
+        )
+        operands.assert_close(y, operands.routed(x, weights, ids), tolerance_for(activations))
+        chosen = np.where(ids[..., None, None] < 6, weights[ids % 6], 0)
+        operands.assert_close(pull_back(dy)[0], np.einsum("tun,tunk->tk", dy, chosen), DEFAULT)
+
+    def test_a_scan_over_a_stack(self):
+        stack, weights = operands.weights((3, 64, 64), "q8_0")
+        x = normal(2, 64)
+        y = jax.lax.map(lambda i: multiply(x, stack[i]), jnp.arange(3))
+        operands.assert_close(y, x @ weights.mT, DEFAULT)
+
+    @pytest.mark.parametrize("m", [1, 9])
+    def test_a_sum_cut_unevenly_is_right_and_repeats_to_the_bit(self, m):
+        w, weights = operands.weights((40, 43 * 32), "q5_1")
+        x = normal(m, 43 * 32)
+        y, again = (multiply(x, w, config=Config(split_k=8)) for _ in range(2))
+        operands.assert_close(y, x @ weights.T, DEFAULT)
+        np.testing.assert_array_equal(y, again)
+
+    @pytest.mark.parametrize(
+        ("m", "config"),
+        [
+            param(16, Config(num_warps=4, num_stages=3), plain=True),
+            param(70, Config(block_m=128, block_n=128, block_k=64, num_warps=8), plain=True),
+            param(3, Config(block_n=48, block_k=96, subgroup_size=8), plain=False),
+            param(9, Config(block_m=16, block_n=16, split_k=1000, num_warps=16), plain=False),
+            param(5, Config(block_m=1, block_n=512, block_k=512, subgroup_size=128), plain=False),
+        ],
+    )
+    def test_any_config_of_another_gpu_backend_runs(self, m, config):
+        w, weights = operands.weights((200, 192), "q4_0")
+        x = normal(m, 192)
+        assert qjax.explain(x, w, config=config).backend == "gpu"
+        operands.assert_close(multiply(x, w, config=config), x @ weights.T, DEFAULT)
+
+    def test_with_64_bit_types(self):
+        w, weights = operands.weights((130, 64), "q4_1")
+        with jax.enable_x64(True):
+            for m, activations in (1, "int8"), (5, None), (130, None):
+                x = normal(m, 64)
+                y = multiply(x, w, activations=activations)
+                operands.assert_close(y, x @ weights.T, tolerance_for(activations))
+
+
+@needs_linker
+@pytest.mark.parametrize(
+    ("device", "subgroup_size", "format", "m", "activations"),
+    [
+        param(device, size, format, m, mode, plain=(format, m, size) == ("iq4_nl", 1, 64))
+        for turn, format in enumerate(FORMATS)
+        for offset, (device, size) in enumerate([(MI300, 64), (RADEON, 32), (RADEON, 64)])
+        for m, mode in itertools.product((1, 9), MODES)
+        if (format in VARIED and offset < 2)
+        or (m, mode) == nth([(1, None), (9, None), (1, "int8")], turn + offset)
+    ],
+)
+def test_amd_on_hard_values(device, subgroup_size, format, m, activations):
+    with emulated(device) as hip:
+        check_hard_values(
+            format, m, activations=activations, config=Config(subgroup_size=subgroup_size)
+        )
+    assert hip.log[-1][0] == "launch"
+
+
+@slow
+@needs_linker
+@pytest.mark.parametrize("device", [MI300, RADEON], ids=lambda device: device.kind)
+@pytest.mark.parametrize("format", ["q4_k", "iq4_nl"])
+def test_amd_with_many_rows_and_the_gradient(device, format):
+    w, weights = operands.weights((300, 512), format)
+    with emulated(device):
+        for m in 33, 130:
+            x = normal(m, 512)
+            assert_parity(np.asarray(multiply(x, w)), x, weights, tolerance=DEFAULT)
+        check_gradient(w, weights, 3)
+
+
+@pytest.mark.parametrize(
+    ("format", "m", "subgroup_size"),
+    [
+        param("q5_1", 9, 32, plain=True),
+        *(
+            param(name, nth((1, 9), i), nth((32, 64), i // 2), plain=False)
+            for i, name in enumerate(VARIED)
+        ),
+    ],
+)
+def test_the_interpreter_runs_the_matrix_step(format, m, subgroup_size):
+    w = random_qarray(format, (40, 512))
+    x, config = normal(m, 512), Config(subgroup_size=subgroup_size, num_warps=1, split_k=2)
+    y = multiply(x, w, backend="interpret", config=config)
+    # Only x is rounded, which no other step does. Sums of biased levels lose a few bits.
+    operands.assert_close(y, np.float64(x.astype(jnp.bfloat16)) @ dense(w).T, 1e-8)
