@@ -22,11 +22,19 @@ from jax.experimental import pallas as pl
 
 import qjax
 
-Matrix = qjax.QArray | jax.Array
-
 CHUNK = 256  # The most tokens of a prompt that are fed at once.
 BURST = 8  # Tokens generated in one call, which spreads the cost of passing it all the weights.
 BLOCK = 64  # Positions of the cache that attention reads at once.
+
+
+class Scaled(NamedTuple):
+    """A matrix with a `.scale` tensor beside it, as in NVFP4 files."""
+
+    weights: qjax.QArray | jax.Array
+    scale: jax.Array
+
+
+Matrix = qjax.QArray | jax.Array | Scaled
 
 
 class Layer(NamedTuple):
@@ -63,9 +71,13 @@ def load(file) -> Llama:
     config = {key.removeprefix("llama."): value for key, value in file.metadata.items()}
     tensors = dict(file)
 
+    def matrix(name: str) -> Matrix:
+        weights, scale = tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.scale", None)
+        return weights if scale is None else Scaled(weights, scale.reshape(()))
+
     def layer(index: int) -> Layer:
         def pop(*names: str) -> list[Matrix]:
-            return fuse([tensors.pop(f"blk.{index}.{name}.weight") for name in names])
+            return fuse([matrix(f"blk.{index}.{name}") for name in names])
 
         return Layer(
             *pop("attn_norm"),
@@ -78,19 +90,15 @@ def load(file) -> Llama:
 
     heads = int(config["attention.head_count"])
     size = len(tensors["blk.0.attn_q.weight"]) // heads
-    scaling = config.get("rope.scaling.type", "none")
-    if scaling != "none" or config.get("rope.dimension_count", size) != size:
-        raise ValueError("This example has no scaled or partial rotary embedding.")
     if config.get("expert_count"):
         raise ValueError("This example has no mixture of experts.")
-    frequencies = config.get("rope.freq_base", 1e4) ** (-np.arange(0, size, 2) / size)
-    frequencies /= np.asarray(tensors.pop("rope_freqs.weight", 1))
+    frequencies = rotary_frequencies(config, size) / np.asarray(tensors.pop("rope_freqs.weight", 1))
     embedding = tensors.pop("token_embd.weight")
     model = Llama(
         embedding=embedding,
         layers=[layer(index) for index in range(config["block_count"])],
         output_norm=tensors.pop("output_norm.weight"),
-        output=tensors.pop("output.weight", embedding),
+        output=matrix("output") if "output.weight" in tensors else embedding,
         frequencies=tuple(frequencies.tolist()),
         kv_heads=int(config.get("attention.head_count_kv", heads)),
         epsilon=float(config["attention.layer_norm_rms_epsilon"]),
@@ -98,6 +106,19 @@ def load(file) -> Llama:
     if tensors:
         raise ValueError(f"This example has no use for the tensor {next(iter(tensors))!r}.")
     return model
+
+
+def rotary_frequencies(config: dict, size: int) -> np.ndarray:
+    scaling = config.get("rope.scaling.type", "linear")  # A factor with no type is linear.
+    if (
+        scaling not in ("none", "linear")
+        or config.get("rope.scaling.attn_factor", 1) != 1
+        or config.get("rope.dimension_count", size) != size
+    ):
+        raise ValueError("This example has no partial rotary embedding, and only linear scaling.")
+    factor = config.get("rope.scaling.factor", config.get("rope.scale_linear"))
+    frequencies = config.get("rope.freq_base", 1e4) ** (-np.arange(0, size, 2) / size)
+    return frequencies / factor if factor and scaling == "linear" else frequencies
 
 
 def fuse(matrices: list[Matrix]) -> list[Matrix]:
@@ -112,8 +133,12 @@ def fuse(matrices: list[Matrix]) -> list[Matrix]:
     return fused
 
 
+def multiply(x: jax.Array, w: Matrix) -> jax.Array:
+    return qjax.qmatmul(x, w.weights) * w.scale if isinstance(w, Scaled) else qjax.qmatmul(x, w)
+
+
 def project(x: jax.Array, matrices: list[Matrix]) -> jax.Array:
-    return jnp.concatenate([qjax.qmatmul(x, w) for w in matrices], axis=-1)
+    return jnp.concatenate([multiply(x, w) for w in matrices], axis=-1)
 
 
 def normalize(x: jax.Array, gain: jax.Array, epsilon: float) -> jax.Array:
@@ -179,11 +204,11 @@ def run_layer(layer: Layer, x, keys, values, start, turns, epsilon):
     keys = lax.dynamic_update_slice_in_dim(keys, turned[:, -kv:].transpose(1, 2, 0), start, 2)
     values = lax.dynamic_update_slice_in_dim(values, heads[:, -kv:].swapaxes(0, 1), start, 1)
     mixed = attend(turned[:, :-kv], keys, values, start)
-    x += qjax.qmatmul(mixed.reshape(len(x), -1), layer.attention_output)
+    x += multiply(mixed.reshape(len(x), -1), layer.attention_output)
 
     gate_up = project(normalize(x, layer.feed_forward_norm, epsilon), layer.gate_up)
     gate, up = jnp.split(gate_up, 2, axis=-1)
-    return x + qjax.qmatmul(jax.nn.silu(gate) * up, layer.down), (keys, values)
+    return x + multiply(jax.nn.silu(gate) * up, layer.down), (keys, values)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")  # So the cache is updated in place.
@@ -193,7 +218,7 @@ def forward(model: Llama, cache: Cache, tokens, start, wanted) -> tuple[jax.Arra
     turns = lax.dynamic_slice_in_dim(cache.turns, start, len(tokens), 1)
     for i, layer in enumerate(model.layers):
         x, cache.layers[i] = run_layer(layer, x, *cache.layers[i], start, turns, model.epsilon)
-    return qjax.qmatmul(normalize(x[wanted], model.output_norm, model.epsilon), model.output), cache
+    return multiply(normalize(x[wanted], model.output_norm, model.epsilon), model.output), cache
 
 
 def new_cache(model: Llama, positions: int) -> Cache:

@@ -22,6 +22,8 @@ from qjax.formats.qarray.shard import shard
 from qjax.formats.qarray.stack import stack
 from qjax.pallas.problem import Config
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Config",
     "Explanation",

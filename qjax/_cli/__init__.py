@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from absl import flags
 from absl.flags import argparse_flags
 
+import qjax
 from qjax._tuning.table import printable
 
 _COMMANDS = {
@@ -48,6 +49,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse_flags.ArgumentParser(
         prog="qjax", description="Quantized matmul for JAX.", inherited_absl_flags=None
     )
+    parser.add_argument("--version", action="version", version=f"qjax {qjax.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 import qjax
 from qjax._cli.common import ACTIVATIONS, add_activations, by_kind, machine, positive
-from qjax._files.gguf.load import mapped
+from qjax._files.gguf.load import read_rows
 from qjax._tuning import timing
 from qjax._tuning.table import format_table
 from qjax.formats import registry
@@ -85,9 +85,9 @@ def _from_file(arguments: argparse.Namespace) -> list[Callable[[], qjax.QArray]]
 
     def read(format: qjax.formats.Format) -> qjax.QArray:
         n, k = entries[format].shape[-2:]
-        n = min(n, max(1, _MOST_WEIGHTS // k))
-        with mapped(entries[format]) as raw:
-            return qjax.from_bytes(raw[: n * format.row_bytes(k)], format, shape=(n, k))
+        w = read_rows(entries[format], 0, min(n, max(1, _MOST_WEIGHTS // k)))
+        assert isinstance(w, qjax.QArray)
+        return w
 
     return [functools.partial(read, format) for format in formats]
 

@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for entry in entries:
         if entry.fault:
-            print(printable(str(entry.error(entry.fault))))
+            print(printable(entry.describe(entry.fault)))
 
 
 def _sizes(entries: Sequence[Entry]) -> tuple[str, str, str]:

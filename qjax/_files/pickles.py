@@ -7,7 +7,6 @@ _MOVED = {
     "_experts": "_ops.experts",
     "_explain": "_ops.explain",
     "_gguf": "_files.gguf",
-    "_gguf.header": "_files.gguf.header",
     "_gguf.load": "_files.gguf.load",
     "_gguf.save": "_files.gguf.save",
     "_operators": "formats.qarray.array",

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
+from qjax._files.replace import replacing
 from qjax._tuning.result import TuningResult, describe
 from qjax._tuning.search import Search
 from qjax._tuning.table import printable
@@ -38,7 +39,8 @@ def draw(result: TuningResult, path: str) -> None:
         axes = figure.add_subplot(rows, columns, panel)
         axes.set_title(printable(describe(key)), parse_math=False)
         _draw_search(axes, found)
-    figure.savefig(path)
+    with replacing(path) as file:
+        figure.savefig(file, format=os.path.splitext(path)[1][1:].lower())
 
 
 def _draw_search(axes: Axes, found: Search[Any]) -> None:

@@ -10,12 +10,12 @@ import json
 import os
 import platform
 import re
-import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qjax._files.replace import replacing
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Config, Problem, given
 
@@ -187,17 +187,12 @@ def remember(entries: Mapping[Key, Entry]) -> None:
             _unsaved[path], failure = entry, error
     if failure:
         warnings.warn(
-            f"qjax cannot store tuning results in {str(folder())!r} ({failure.strerror}), so other "
+            f"qjax cannot store tuning results in {str(folder())!r} ({failure}), so other "
             "processes will use default configs. Set QJAX_CACHE_DIR to a writable folder.",
             stacklevel=2,
         )
 
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
-    """Replaces `path` at once, so that no reader sees a part of it."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_text(json.dumps({"version": FILE_VERSION, **data}, indent=1) + "\n")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps({"version": FILE_VERSION, **data}, indent=1).encode() + b"\n")

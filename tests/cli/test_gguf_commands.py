@@ -1,6 +1,8 @@
 """`qjax inspect` and `qjax quantize`."""
 
+import os
 import re
+import struct
 import subprocess
 import sys
 
@@ -8,8 +10,10 @@ import gguf
 import numpy as np
 import pytest
 
-from qjax._cli import main, quantize
-from tests.gguf_files import Type, build, normal, rounded, tensor, uint32
+import qjax
+from qjax._cli import main
+from qjax._files.gguf import convert
+from tests.gguf_files import Type, build, normal, rounded, string, tensor, uint32
 
 MATRICES = {
     "wide.weight": normal(16, 256),
@@ -66,15 +70,124 @@ def test_quantize_falls_back_copies_the_rest_and_reports_errors(capsys):
     fields = gguf.GGUFReader("out.gguf").fields
     assert fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_S
     assert fields["layers"].contents() == 3
+    before, after = (os.path.getsize(name) / 1e6 for name in ("in.gguf", "out.gguf"))
+    assert f"{before:.2f} MB -> {after:.2f} MB" in output
 
 
-def test_requantizing_experts_in_place_and_in_pieces(folder, monkeypatch):
-    monkeypatch.setattr(quantize, "_PIECE_WEIGHTS", 16 * 64)
+def converted(tensors, *options, metadata=()):
+    with open("m.gguf", "wb") as file:
+        file.write(build(tensors, metadata))
+    assert main(["quantize", "m.gguf", "o.gguf", *options]) == 0
+    return read("o.gguf")
+
+
+@pytest.mark.parametrize("link", [None, os.link, os.symlink])
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_input_is_not_written_over(folder, capsys, link, order):
+    original = (folder / "in.gguf").read_bytes()
+    if link:
+        link("in.gguf", "other.gguf")
+    paths = ["in.gguf", "other.gguf" if link else "./in.gguf"][::order]
+    assert main(["quantize", *paths, "--format=q4_0"]) == 1
+    assert "same file" in capsys.readouterr().err
+    assert (folder / "in.gguf").read_bytes() == original
+
+
+def test_an_input_that_is_cut_short_midway(folder, capsys, monkeypatch):
+    monkeypatch.setattr("tqdm.tqdm.write", lambda *_: os.truncate("in.gguf", 0))
+    assert main(["quantize", "in.gguf", "out.gguf", "--format=q4_0"]) == 1
+    assert "since it was opened" in capsys.readouterr().err and os.listdir() == ["in.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("source", "k", "size", "expected"),
+    [
+        (Type.F32, 80, 1, Type.F16),
+        (Type.F32, 80, 1e-8, Type.F32),
+        (Type.F32, 80, 1e-30, Type.F32),
+        (Type.F32, 80, 4e4, Type.F32),
+        (Type.BF16, 80, 1, Type.BF16),
+        (Type.Q4_0, 96, 1, Type.Q4_0),
+        (Type.Q8_0, 96, 1, Type.Q5_0),
+    ],
+)
+def test_a_fallback_never_enlarges_a_tensor_or_narrows_its_range(source, k, size, expected):
+    original = tensor("a.weight", normal(16, k) * np.float32(size), source)
+    (result,) = converted([original], "--format=q4_k").values()
+    assert result.tensor_type == expected
+    assert (result.data.tobytes() == original[3]) == (source == expected)
+
+
+def test_tensor_format_reaches_other_tensors_only_if_it_names_no_weight():
+    names = [
+        "q.weight.lora_a",
+        "ffn_gate.weight",
+        "ffn_gate_inp.weight",
+        "ffn_gate.bias",
+        "b.weight",
+    ]
+    rules = [f"--tensor-format={rule}" for rule in ("lora_[ab]=q8_0", "gate=q5_0", "^b|_a=f32")]
+    tensors = converted(
+        [tensor(n, normal(4, 32), Type.F16) for n in names], "--format=q4_0", *rules
+    )
+    types = [Type.Q8_0, Type.Q5_0, Type.F16, Type.F16, Type.F32]
+    assert [tensors[name].tensor_type for name in names] == types
+    np.testing.assert_array_equal(tensors["b.weight"].data, rounded(normal(4, 32), Type.F16))
+
+
+@pytest.mark.parametrize(("architecture", "type"), [("llama", Type.Q8_0), ("xing4_0", Type.F32)])
+def test_what_is_kept_may_depend_on_the_architecture(architecture, type):
+    names = ["blk.0.hc_attn_fn.weight", "a.blk.0.conv_dw.weight", "up.weight"]
+    metadata = [("general.architecture", struct.pack("<I", 8) + string(architecture))]
+    tensors = converted(
+        [tensor(n, normal(4, 32)) for n in names], "--format=q8_0", metadata=metadata
+    )
+    assert [t.tensor_type for t in tensors.values()] == [type, Type.F32, Type.Q8_0]
+
+
+def test_nvfp4_gets_scales_where_llama_cpp_applies_them_and_a_warning_elsewhere(capsys):
+    sizes = np.float32([1e-20, 2e-4, 1e6, 0]).reshape(4, 1, 1)
+    weights = {
+        "blk.0.ffn_up_exps": normal(4, 16, 64) * sizes,
+        "blk.0.attn_q": normal(16, 64) / 1000,
+        "token_embd": normal(16, 64) / 2000,
+    }
+    tensors = [tensor(f"{name}.weight", values) for name, values in weights.items()]
+    result = converted([*tensors, tensor("blk.0.attn_q.scale", np.float32([3]))], "--format=nvfp4")
+    for name, earlier in ("blk.0.ffn_up_exps", 1), ("blk.0.attn_q", 3):
+        exact = np.float64(weights[name]).reshape(-1, 16, 64) * earlier
+        back = gguf.dequantize(result[f"{name}.weight"].data, Type.NVFP4).reshape(exact.shape)
+        errors = np.square(back * result[f"{name}.scale"].data.reshape(-1, 1, 1) - exact)
+        assert (errors.sum((1, 2)) <= 0.01 * np.square(exact).sum((1, 2))).all()
+    assert "token_embd.scale" not in result
+    [warning] = capsys.readouterr().err.splitlines()
+    assert re.search(r"token_embd.weight is \S+ times nvfp4's usual", warning)
+
+
+@pytest.mark.parametrize(("size", "warns"), [(1, False), (1e-7, True), (1e-30, True)])
+def test_weights_under_a_formats_range_are_reported(capsys, size, warns):
+    converted([tensor("a.weight", normal(16, 64) * np.float32(size))], "--format=q8_0")
+    assert ("q8_0's usual" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("--version", [f"qjax {qjax.__version__}"]), ("quantize --help", ["q4_k_m", "iq3_s", "f32"])],
+)
+def test_the_version_and_the_formats_are_shown(capsys, command, words):
+    with pytest.raises(SystemExit, match="0"):
+        main(command.split())
+    output = capsys.readouterr().out
+    assert all(word in output for word in words)
+
+
+def test_requantizing_experts_in_pieces(folder, monkeypatch):
+    monkeypatch.setattr(convert, "_PIECE_WEIGHTS", 16 * 64)
     values = normal(2, 24, 64)
     tensors = [tensor(name, values, Type.Q8_0) for name in ("up.weight", "down.weight")]
     (folder / "m.gguf").write_bytes(build(tensors))
-    assert main(["quantize", "m.gguf", "m.gguf", "--format=q5_0", "--tensor-format=^d=q8_0"]) == 0
-    up, down = read("m.gguf").values()
+    assert main(["quantize", "m.gguf", "o.gguf", "--format=q5_0", "--tensor-format=^d=q8_0"]) == 0
+    up, down = read("o.gguf").values()
     np.testing.assert_array_equal(up.data, gguf.quantize(rounded(values, Type.Q8_0), Type.Q5_0))
     np.testing.assert_array_equal(down.data, gguf.quantize(values, Type.Q8_0))
 
@@ -85,14 +198,26 @@ def importance_file(name, sums, counts):
     )
 
 
-def test_each_expert_is_quantized_by_its_own_importance(folder, monkeypatch, capsys):
-    monkeypatch.setattr(quantize, "_PIECE_WEIGHTS", 16 * 64)
+def dat_file(name, sums, counts):
+    """The layout before GGUF's. It holds the means, times a number of calls."""
+    sums = np.float32(sums).ravel() * 4
+    record = struct.pack("<I", len(name)) + name.encode() + struct.pack("<II", 4, sums.size)
+    return struct.pack("<I", 1) + record + sums.tobytes() + struct.pack("<II", 4, 1) + b"x"
+
+
+def one_row_for_all_heads(name, sums, counts):
+    return importance_file(name, np.ravel(sums), [5])
+
+
+@pytest.mark.parametrize("file_of", [importance_file, dat_file, one_row_for_all_heads])
+def test_each_matrix_is_quantized_by_its_own_importance(folder, monkeypatch, capsys, file_of):
+    monkeypatch.setattr(convert, "_PIECE_WEIGHTS", 16 * 64)
     values = normal(3, 24, 64)
     (folder / "m.gguf").write_bytes(build([tensor(n, values) for n in ("up.weight", "b.weight")]))
     # The first expert's first columns count, the second's last, and the third saw no token.
     sums = np.ones((3, 64))
     sums[0, 0::32], sums[1, 31::32], sums[2] = 1e4, 1e4, 0
-    (folder / "i.gguf").write_bytes(importance_file("up.weight", sums, [[5], [9], [0]]))
+    (folder / "i.gguf").write_bytes(file_of("up.weight", sums, [[5], [9], [0]]))
     assert main(["quantize", "m.gguf", "out.gguf", "--format=q4_0", "--imatrix=i.gguf"]) == 0
     assert capsys.readouterr().out.endswith("has nothing for b.weight.\n")
 
@@ -108,15 +233,15 @@ def test_each_expert_is_quantized_by_its_own_importance(folder, monkeypatch, cap
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (b"\x01\0\0\0\x0b\0\0\0wide.weight", "--in-file"),
+        (b"\x01\0\0\0\x0b\0\0\0wide.weight", "cut short"),
         (build([tensor("wide.weight", normal(16, 256))]), "no importance matrix"),
         (importance_file("other.weight", np.ones(256), [1]), "names none"),
-        (importance_file("wide.weight", np.ones(64), [1]), "(1, 64) for 'wide.weight'"),
-        (importance_file("wide.weight", np.ones((2, 256)), [1, 1]), "(2, 256) for 'wide.weight'"),
-        (importance_file("wide.weight", np.ones(256), [1, 1]), "corrupt"),
+        (importance_file("wide.weight", np.ones(64), [1]), "64 values for 'wide.weight'"),
+        (importance_file("wide.weight", np.ones((2, 256)), [1, 1]), "512 values for 'wide.weight'"),
+        (importance_file("wide.weight", np.ones(256), [1, 1, 1]), "corrupt"),
         (importance_file("wide.weight", np.full(256, np.inf), [1]), "corrupt"),
     ],
-    ids=["older layout", "model", "names", "columns", "experts", "counts", "infinite"],
+    ids=["cut short", "model", "names", "columns", "experts", "counts", "infinite"],
 )
 def test_the_wrong_importance_matrix_is_refused(folder, capsys, contents, message):
     (folder / "i.gguf").write_bytes(contents)
@@ -129,7 +254,7 @@ def test_the_wrong_importance_matrix_is_refused(folder, capsys, contents, messag
     [
         ("inspect absent.gguf", "absent.gguf"),
         ("quantize in.gguf out.gguf --format=q4k", "Did you mean 'q4_k'"),
-        ("quantize in.gguf out.gguf --format=Q4_K_M", "Use q4_k"),
+        ("quantize in.gguf out.gguf --format=Q3_K_L", "takes q4_k_m and q5_k_m"),
         ("quantize in.gguf out.gguf --format=int4", "no type for int4"),
         ("quantize in.gguf out.gguf --format=q4_0 --tensor-format=(=q8_0", "regular expression"),
         ("quantize in.gguf out.gguf --format=q4_0 --tensor-format=q8_0", "REGEX=FORMAT"),

@@ -130,10 +130,41 @@ def test_perplexity_follows_the_reference(tiny):
 
 
 @pytest.mark.parametrize(
+    ("rope", "factor"),
+    [
+        ({"scale_linear": 4.0}, 4),
+        ({"scaling.factor": 4.0}, 4),
+        ({"scaling.factor": 2.0, "scaling.type": "linear", "scale_linear": 4.0}, 2),
+        ({"scaling.factor": 4.0, "scaling.type": "none"}, 1),
+        ({"scaling.factor": 0.0}, 1),
+    ],
+)
+def test_linear_rotary_scaling(tiny, rope, factor, monkeypatch):
+    file, dense = tiny
+    monkeypatch.setattr(
+        file, "metadata", METADATA | {f"llama.rope.{k}": v for k, v in rope.items()}
+    )
+    expected = 500.0 ** (-np.arange(0, HEAD_SIZE, 2) / HEAD_SIZE) / dense["rope_freqs"] / factor
+    np.testing.assert_allclose(llama.load(file).frequencies, expected, rtol=1e-6)
+
+
+def test_scale_tensors_are_applied(tiny, tmp_path):
+    file, dense = tiny
+    scaled = ["blk.0.attn_k", "blk.0.attn_output", "blk.1.ffn_up", "blk.1.ffn_down", "output"]
+    scales = {f"{name}.scale": np.float32([0.5]) for name in scaled}
+    qjax.save_gguf(tmp_path / "scaled.gguf", {**file, **scales}, METADATA)
+    model, tokens = llama.load(qjax.load_gguf(tmp_path / "scaled.gguf")), np.int32([3, 1, 4, 1])
+    logits, _ = llama.forward(model, llama.new_cache(model, 4), tokens, 0, np.arange(4))
+    expected = reference_logits(dense | {name: dense[name] / 2 for name in scaled}, tokens)
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"general.architecture": "gemma"}, "gemma"),
         ({"llama.rope.scaling.type": "yarn"}, "rotary"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, "rotary"),
         ({"llama.block_count": 1}, r"no use for the tensor 'blk\.1"),
     ],
 )

@@ -226,6 +226,23 @@ def test_loaded_tensors_outlive_the_file(load, tmp_path):
         model["good"]
 
 
+@pytest.mark.parametrize("name", ["bias", "good"])
+def test_a_file_rewritten_at_once_with_as_many_bytes_is_noticed(load, tmp_path, name):
+    for _ in range(5):
+        model = load(FILE)
+        (tmp_path / "model.gguf").write_bytes(FILE[::-1])
+        with pytest.raises(ValueError, match="changed or cut short since it was opened"):
+            model[name]
+
+
+def test_a_file_may_be_renamed_replaced_or_deleted(load, tmp_path):
+    model = load(FILE)
+    (tmp_path / "model.gguf").rename(tmp_path / "moved.gguf")
+    assert_good(model)
+    qjax.save_gguf(tmp_path / "moved.gguf", {})
+    assert_good(model)
+
+
 def test_a_lookup_under_jit(load):
     model = load(FILE)
     values = jax.jit(lambda: qjax.dequantize(model["good"]))()
@@ -239,7 +256,6 @@ def test_loading_needs_little_memory_beyond_the_result(load, type, row_bytes):
     tracemalloc.start()
     try:
         result = model["t"]
-        # The mapped pages of the tensor itself take its size once more.
         assert tracemalloc.get_traced_memory()[1] - result.nbytes < rows * row_bytes
     finally:
         tracemalloc.stop()

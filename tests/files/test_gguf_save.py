@@ -36,6 +36,7 @@ def path(tmp_path):
     return tmp_path / "model.gguf"
 
 
+@pytest.mark.filterwarnings("ignore:qjax can open")
 @pytest.mark.parametrize("alignment", [8, 32, 4096])
 @pytest.mark.parametrize("container", [dict, lambda model: model])
 def test_a_loaded_file_saves_to_the_same_bytes(path, alignment, container):
@@ -74,6 +75,7 @@ def variant(monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("ignore:qjax can open")
 @pytest.mark.parametrize(
     ("changes", "loads_as"), [({}, "q4_0"), ({"zero": 7, "ggml_type": 1000}, "variant")]
 )
@@ -92,6 +94,33 @@ def test_a_registered_format_is_saved(path, variant, changes, loads_as):
 def test_a_format_that_would_load_as_other_weights_is_refused(path, variant, changes, owner):
     with pytest.raises(TypeError, match=f"'t' is variant, whose ggml_type.* is {owner}'s"):
         qjax.save_gguf(path, {"t": variant(**changes)})
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "metadata", "words"),
+    [
+        ("é" * 31 + "n", (1, 1, 1, 2), {"k": [1], "general.alignment": np.uint32(64)}, None),
+        ("é" * 32, (2,), {}, "more than 63 bytes"),
+        ("t", (1, 1, 1, 1, 2), {}, "more than 4 axes"),
+        ("t", (2,), {"k": [[1], [2]]}, "'k' is an array of arrays"),
+        ("t", (2,), {"k": np.eye(2)}, "'k' is an array of arrays"),
+        ("t", (2,), {"": 1}, "key is empty"),
+        ("t", (2,), {"general.alignment": np.int64(64)}, "no uint32"),
+    ],
+)
+def test_what_ggml_could_not_open_is_saved_with_a_warning(
+    path, recwarn, name, shape, metadata, words
+):
+    qjax.save_gguf(path, {name: normal(*shape)}, metadata)
+    assert [(words in str(w.message), w.filename) for w in recwarn] == [(True, __file__)] * bool(
+        words
+    )
+    np.testing.assert_array_equal(qjax.load_gguf(path)[name], normal(*shape))
+
+
+def test_a_type_id_of_ones_own_gets_that_warning(path, variant):
+    with pytest.warns(UserWarning, match="llama.cpp cannot: 't' is variant"):
+        qjax.save_gguf(path, {"t": variant(ggml_type=1000)})
 
 
 def test_the_gguf_package_reads_what_is_saved(path):

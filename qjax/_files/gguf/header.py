@@ -3,15 +3,13 @@
 import bisect
 import dataclasses
 import math
-import mmap
 import numbers
-import os
-import stat
 from collections.abc import Mapping
 from typing import Any
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.values import Cursor
+from qjax._files.source import Source
 
 MAGIC = b"GGUF"
 MAX_RANK = 16
@@ -26,7 +24,7 @@ class Entry:
 
     Attributes:
       shape: in NumPy's order, which is the reverse of the file's.
-      start: its position in `data`, the whole file.
+      start: its position in the file.
       nbytes: its size or, if it has a fault, the room that the file leaves for it.
       fault: why it cannot be read.
     """
@@ -34,23 +32,27 @@ class Entry:
     name: str
     shape: tuple[int, ...]
     type_id: int
-    path: str
-    data: mmap.mmap
+    source: Source
     start: int
     nbytes: int = 0
     fault: str | None = None
 
-    def error(self, cause: str) -> ValueError:
-        return ValueError(
-            f"Cannot read tensor {self.name!r} (type id {self.type_id}) of {self.path!r}: {cause}."
+    def check(self) -> None:
+        """Raises if the tensor has a fault."""
+        if self.fault:
+            raise ValueError(self.describe(self.fault))
+
+    def describe(self, cause: str) -> str:
+        return (
+            f"Cannot read tensor {self.name!r} (type id {self.type_id}) of {self.source.path!r}: "
+            f"{cause}."
         )
 
 
 def read_header(path: str) -> tuple[dict[str, Any], list[Entry]]:
-    """Maps a file into memory, and returns its metadata and its tensors."""
+    """Opens a file, and returns its metadata and its tensors."""
     try:
-        data = _map(path)
-        return _parse(path, data)
+        return _parse(Source(path))
     except ValueError as error:
         raise ValueError(f"Cannot read {path!r}: {error}") from None
 
@@ -62,17 +64,9 @@ def alignment_of(metadata: Mapping[str, Any]) -> int:
     return int(alignment)
 
 
-def _map(path: str) -> mmap.mmap:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError("it is not a regular file. Give the path of a .gguf file.")
-    if not status.st_size:
-        raise ValueError("it is empty. Download it again.")
-    with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
 def _check_start(start: bytes) -> None:
+    if not start:
+        raise ValueError("it is empty. Download it again.")
     if start.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer, not the model. Fetch that with `git lfs pull`.")
     if MAGIC.startswith(start[:4]):
@@ -94,9 +88,9 @@ def _check_version(version: int) -> None:
         raise ValueError(f"it is GGUF version {version}. Use a file of version 2 or 3.")
 
 
-def _parse(path: str, data: mmap.mmap) -> tuple[dict[str, Any], list[Entry]]:
-    _check_start(data[:32])
-    cursor = Cursor(data)
+def _parse(source: Source) -> tuple[dict[str, Any], list[Entry]]:
+    _check_start(source.read(0, min(32, source.size)).tobytes())
+    cursor = Cursor(source)
     cursor.take(len(MAGIC))
     _check_version(cursor.integer(4))
     tensor_count, key_count = cursor.integer(8), cursor.integer(8)
@@ -120,7 +114,7 @@ def _parse(path: str, data: mmap.mmap) -> tuple[dict[str, Any], list[Entry]]:
     alignment = alignment_of(metadata)
     base = cursor.position + -cursor.position % alignment
     entries = [
-        Entry(name, shape, type_id, path, data, base + offset)
+        Entry(name, shape, type_id, source, base + offset)
         for name, shape, type_id, offset in listed
     ]
     starts = sorted({entry.start for entry in entries})
@@ -131,7 +125,7 @@ def _measure(entry: Entry, starts: list[int], alignment: int) -> Entry:
     """`entry` with its size, checked against the room before the next tensor."""
     following = bisect.bisect_right(starts, entry.start)
     is_last = following == len(starts)
-    room = (len(entry.data) if is_last else starts[following]) - entry.start
+    room = (entry.source.size if is_last else starts[following]) - entry.start
     try:
         size, fault = tensor_types.size_of(entry.type_id, entry.shape), None
     except ValueError as error:
@@ -146,6 +140,6 @@ def _measure(entry: Entry, starts: list[int], alignment: int) -> Entry:
     if is_last and size > max(room, 0):
         raise ValueError(
             f"it is cut short: tensor {entry.name!r} (type id {entry.type_id}) ends at byte "
-            f"{entry.start + size:,}, and the file at {len(entry.data):,}. Download it again."
+            f"{entry.start + size:,}, and the file at {entry.source.size:,}. Download it again."
         )
     return dataclasses.replace(entry, nbytes=room if fault else size, fault=fault)

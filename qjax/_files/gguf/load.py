@@ -1,8 +1,6 @@
 """load_gguf: a model's tensors, from one file or its shards, repacked on demand."""
 
-import contextlib
 import math
-import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,10 +12,11 @@ import numpy as np
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.header import Entry, read_header
+from qjax._files.source import Source
 from qjax._ops.trees import LazyTensors, Tensor
 from qjax.formats.format import Format
-from qjax.formats.qarray import layout
-from qjax.formats.qarray.convert import dequantize, from_bytes
+from qjax.formats.qarray import QArray, layout
+from qjax.formats.qarray.convert import dequantize, from_rows
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
 # ComfyUI flattens a tensor whose rows are not whole blocks, and notes its shape under this prefix.
@@ -38,8 +37,9 @@ class Model(LazyTensors):
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self._entries[name]
-        with mapped(entry) as raw, jax.ensure_compile_time_eval():
-            return _tensor(entry, raw, self._true_shape(entry))
+        entry.check()
+        with jax.ensure_compile_time_eval():
+            return _tensor(entry, entry.start, self._true_shape(entry))
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -60,7 +60,9 @@ class Model(LazyTensors):
         sizes = np.asarray(self.metadata[key])
         is_shape = sizes.ndim == 1 and sizes.dtype.kind in "iu" and (sizes >= 0).all()
         if not is_shape or math.prod(sizes.tolist()) != math.prod(entry.shape):
-            raise entry.error(f"it has shape {entry.shape}, which {key!r} contradicts")
+            raise ValueError(
+                entry.describe(f"it has shape {entry.shape}, which {key!r} contradicts")
+            )
         return tuple(sizes.tolist())
 
 
@@ -131,47 +133,43 @@ def _read_shards(path: str, count: int) -> list[tuple[dict[str, Any], list[Entry
     return shards
 
 
-@contextlib.contextmanager
-def mapped(entry: Entry) -> Iterator[np.ndarray]:
-    """A tensor's bytes, in place. Afterwards they no longer count towards the process's memory."""
-    if entry.fault:
-        raise entry.error(entry.fault)
-    if not entry.nbytes:
-        yield np.empty(0, np.uint8)
-        return
-    if entry.data.size() < entry.start + entry.nbytes:  # Reading there would kill the process.
-        raise entry.error("the file has been cut short since it was opened")
-    yield np.frombuffer(entry.data, np.uint8, entry.nbytes, entry.start)
-    if hasattr(mmap, "MADV_DONTNEED"):
-        lead = entry.start % mmap.PAGESIZE
-        entry.data.madvise(mmap.MADV_DONTNEED, entry.start - lead, entry.nbytes + lead)
+def read_rows(entry: Entry, first: int, count: int) -> Tensor:
+    """Some rows of a sound tensor, counted through all its matrices: `[count, K]`."""
+    k = entry.shape[-1]
+    start = entry.start + first * tensor_types.size_of(entry.type_id, (k,))
+    return _tensor(entry, start, (count, k))
 
 
-def _tensor(entry: Entry, raw: np.ndarray, shape: tuple[int, ...]) -> Tensor:
+def _tensor(entry: Entry, start: int, shape: tuple[int, ...]) -> Tensor:
     format = tensor_types.format_of(entry.type_id)
     if format is None:
-        # A copy, or JAX could adopt the mapped pages, which change with the file.
         array = layout.aligned_empty(shape, tensor_types.DTYPES[entry.type_id])
-        array.reshape(-1).view(np.uint8)[:] = raw
+        entry.source.read_into(array.reshape(-1).view(np.uint8), start)
         is_narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
         return array if is_narrowed else jax.device_put(array)
     if len(shape) >= 2 and format.fits(shape[-1]):
-        return from_bytes(raw, format, shape=shape)
-    if not raw.size:
+        return _packed(entry.source, start, format, shape)
+    if 0 in shape:
         return jnp.zeros(shape, jnp.float32)
-    return _dense(raw, format, entry.shape[-1], shape)
+    return _dense(entry, format, shape)
 
 
-def _dense(raw: np.ndarray, format: Format, k: int, shape: tuple[int, ...]) -> jax.Array:
-    """Float32 weights of `shape` from the file's rows of `k`, made a piece at a time."""
+def _packed(source: Source, start: int, format: Format, shape: tuple[int, ...]) -> QArray:
+    size = format.row_bytes(shape[-1])
+
+    def read(first: int, count: int) -> np.ndarray:
+        return source.read(start + first * size, count * size).reshape(count, size)
+
+    return from_rows(read, format, shape)
+
+
+def _dense(entry: Entry, format: Format, shape: tuple[int, ...]) -> jax.Array:
+    """Float32 weights of `shape`, made a piece at a time."""
     weights = layout.aligned_empty(shape, np.dtype(np.float32))
     # A block that stands alone can be a row. One long row would be padded to a whole tile.
-    k = k if format.row_fields or format.any_length else format.block_size
-    sources, rows = raw.reshape(-1, format.row_bytes(k)), weights.reshape(-1, k)
-    at_once = max(1, _PIECE_WEIGHTS // k)
-    for start in range(0, len(rows), at_once):
-        piece = rows[start : start + at_once]
-        piece[:] = dequantize(
-            from_bytes(sources[start : start + at_once], format, shape=piece.shape)
-        )
+    k = entry.shape[-1] if format.row_fields or format.any_length else format.block_size
+    rows, at_once = weights.reshape(-1, k), max(1, _PIECE_WEIGHTS // k)
+    for first in range(0, len(rows), at_once):
+        piece, start = rows[first : first + at_once], entry.start + first * format.row_bytes(k)
+        piece[:] = dequantize(_packed(entry.source, start, format, piece.shape))
     return jax.device_put(weights)

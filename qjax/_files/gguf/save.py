@@ -1,12 +1,9 @@
 """save_gguf: a file is written a tensor at a time, and takes its name only when it is whole."""
 
-import contextlib
 import os
-import shutil
 import struct
-import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import jax
@@ -14,12 +11,15 @@ import numpy as np
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.header import MAGIC, MAX_RANK, Entry, alignment_of
-from qjax._files.gguf.load import Model, Tensor, is_shard, mapped
-from qjax._files.gguf.values import encode_string, encode_value
+from qjax._files.gguf.load import Model, Tensor, is_shard
+from qjax._files.gguf.values import encode_string, encode_value, is_nested
+from qjax._files.replace import replacing
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.convert import to_bytes
 
 _VERSION = 3
+_COPY_BYTES = 1 << 22
+_GGML_NAME_BYTES, _GGML_RANK = 63, 4
 _SHARD_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
@@ -52,23 +52,23 @@ def save_gguf(
         plan = [plan_copy(entry) for entry in tensors._entries.values()]
         metadata = tensors.metadata if metadata is None else metadata
     else:
-        plan = [_plan_tensor(name, tensors) for name in tensors]
+        plan = [plan_tensor(name, tensors) for name in tensors]
     write_file(path, plan, metadata or {})
 
 
 def plan_copy(entry: Entry) -> Planned:
     """A tensor of another file, byte for byte."""
-    if entry.fault:
-        raise entry.error(entry.fault)
+    entry.check()
 
     def write(file: BinaryIO) -> None:
-        with mapped(entry) as raw:
-            file.write(raw.data)
+        for done in range(0, entry.nbytes, _COPY_BYTES):
+            size = min(_COPY_BYTES, entry.nbytes - done)
+            file.write(entry.source.read(entry.start + done, size).data)
 
     return Planned(entry.name, entry.shape, entry.type_id, write)
 
 
-def _plan_tensor(name: str, tensors: Mapping[str, Tensor]) -> Planned:
+def plan_tensor(name: str, tensors: Mapping[str, Tensor]) -> Planned:
     tensor = tensors[name]
     if not isinstance(name, str) or not isinstance(tensor, Tensor | np.generic):
         raise TypeError(
@@ -102,7 +102,15 @@ def write_file(
     if alignment.bit_count() != 1:
         raise ValueError(f"general.alignment is {alignment}. Other readers need a power of two.")
     sizes = [tensor_types.size_of(tensor.type_id, tensor.shape) for tensor in plan]
-    keys = [_encode_item(key, value) for key, value in metadata.items() if key not in _SHARD_KEYS]
+    values = {
+        key: _encoded(key, value) for key, value in metadata.items() if key not in _SHARD_KEYS
+    }
+    if obstacle := next(_obstacles_to_ggml(plan, values), None):
+        warnings.warn(
+            f"qjax can open {os.fsdecode(path)!r}, but ggml and llama.cpp cannot: {obstacle}.",
+            stacklevel=3,
+        )
+    keys = [encode_string(key) + value for key, value in values.items()]
     header = [MAGIC, struct.pack("<IQQ", _VERSION, len(plan), len(keys)), *keys]
     offset = 0
     for (name, shape, type_id, _), size in zip(plan, sizes, strict=True):
@@ -110,7 +118,7 @@ def write_file(
         header.append(encode_string(name) + place)
         offset += size + -size % alignment
 
-    with _replacing(path) as file:
+    with replacing(path) as file:
         file.writelines(header)
         file.write(bytes(-file.tell() % alignment))
         for tensor, size in zip(plan, sizes, strict=True):
@@ -121,31 +129,28 @@ def write_file(
             file.write(bytes(-size % alignment))
 
 
-def _encode_item(key: str, value: Any) -> bytes:
+def _encoded(key: str, value: Any) -> bytes:
     try:
         if not isinstance(key, str):
             raise TypeError("A key must be a string.")
-        return encode_string(key) + encode_value(value)
+        return encode_value(value)
     except TypeError as error:
         raise TypeError(f"Cannot save the metadata key {key!r}. {error}") from None
 
 
-@contextlib.contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A new file beside `path`, which takes its place if the block ends well."""
-    target = Path(path)
-    if target.exists() and not target.is_file():
-        raise ValueError(f"Cannot write {str(target)!r}: it exists, and is not a regular file.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {str(target)!r}: its folder does not exist.")
-    partial = target.with_name(f".qjax-{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+def _obstacles_to_ggml(plan: Sequence[Planned], values: Mapping[str, bytes]) -> Iterator[str]:
+    """What GGUF allows and ggml's own reader does not."""
+    for name, shape, type_id, _ in plan:
+        if len(encode_string(name)) - len(encode_string("")) > _GGML_NAME_BYTES:
+            yield f"the name {name!r} has more than {_GGML_NAME_BYTES} bytes; shorten it"
+        if len(shape) > _GGML_RANK:
+            yield f"{name!r} has more than {_GGML_RANK} axes; merge some"
+        if not tensor_types.is_ggmls(type_id):
+            yield f"{name!r} is {tensor_types.name_of(type_id)}; quantize it to a format of ggml's"
+    for key, value in values.items():
+        if not key:
+            yield "a metadata key is empty; name it"
+        if is_nested(value):
+            yield f"the metadata key {key!r} is an array of arrays; flatten it"
+        if key == "general.alignment" and value[:4] != encode_value(32)[:4]:
+            yield "general.alignment is no uint32; give a Python int"

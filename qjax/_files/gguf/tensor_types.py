@@ -41,6 +41,21 @@ def _first_with(type_id: int) -> Format | None:
     return next((format for format in formats if format.ggml_type == type_id), None)
 
 
+def id_named(name: str) -> int:
+    """The id of a format, or of "f32"."""
+    if name.lower() == "f32":
+        return 0
+    format = registry.get(name)
+    if format.ggml_type is None:
+        raise ValueError(f"GGUF has no type for {format.name}. Use one of ggml's, such as q4_k.")
+    return format.ggml_type
+
+
+def is_ggmls(type_id: int) -> bool:
+    format = format_of(type_id)
+    return type_id in DTYPES or (format is not None and registry.is_built_in(format))
+
+
 def id_of(name: str, kind: Format | np.dtype[Any]) -> int:
     """The id under which tensor `name`, of this format or dtype, loads as itself."""
     if not isinstance(kind, Format):

@@ -4,11 +4,12 @@ A value is read as plain Python wherever writing that gives its type back, and a
 So the types travel with the values, through any copy or merge of the metadata.
 """
 
-import mmap
 import struct
 from typing import Any
 
 import numpy as np
+
+from qjax._files.source import Source
 
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {
@@ -26,6 +27,7 @@ _PLAIN_SCALARS = {bool: np.dtype("?"), int: np.dtype("<u4"), float: np.dtype("<f
 _PLAIN_ITEMS = {**_PLAIN_SCALARS, int: np.dtype("<i4")}
 
 _MAX_NESTING = 16
+_READ_AHEAD = 1 << 16
 _LENGTH = struct.Struct("<Q")
 _ENCODING, _ERRORS = "utf-8", "surrogateescape"  # Some vocabularies hold pieces of characters.
 
@@ -33,28 +35,33 @@ _ENCODING, _ERRORS = "utf-8", "surrogateescape"  # Some vocabularies hold pieces
 class Cursor:
     """Reads values one after another, checking each size against the file before it is used."""
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._data = bytearray()  # The start of the file, as far as it has been read.
         self.position = 0
 
     def expect(self, count: int, size: int, what: str) -> None:
         """Raises unless `count` things of at least `size` bytes can follow."""
-        if count * size > len(self._data) - self.position:
+        if count * size > self._source.size - self.position:
             raise ValueError(
-                f"it is cut short or corrupt: at byte {self.position:,} of {len(self._data):,} "
+                f"it is cut short or corrupt: at byte {self.position:,} of {self._source.size:,} "
                 f"its header calls for {count:,} {what}. Download it again."
             )
 
     def take(self, size: int) -> bytes:
         self.expect(size, 1, "more bytes")
         self.position += size
-        return self._data[self.position - size : self.position]
+        if self.position > (read := len(self._data)):
+            end = min(self.position + _READ_AHEAD, self._source.size)
+            self._data += self._source.read(read, end - read).data
+        return bytes(self._data[self.position - size : self.position])
 
     def integer(self, size: int) -> int:
         return int.from_bytes(self.take(size), "little")
 
-    def string(self) -> str:
-        return self.take(self.integer(8)).decode(_ENCODING, _ERRORS)
+    def string(self, width: int = 8) -> str:
+        """Text after its length, which has `width` bytes."""
+        return self.take(self.integer(width)).decode(_ENCODING, _ERRORS)
 
     def value(self) -> Any:
         """A type id and the value that follows it."""
@@ -81,17 +88,19 @@ class Cursor:
     def _strings(self, count: int) -> list[str]:
         """`count` calls of `string`, inlined, since a vocabulary is most of a header."""
         self.expect(count, _LENGTH.size, "strings")
-        data, end, limit = self._data, self.position, len(self._data) - _LENGTH.size
         strings: list[str] = []
-        for _ in range(count - 1):
-            start = end + _LENGTH.size
-            following = start + _LENGTH.unpack_from(data, end)[0]
-            if following > limit:
-                break
-            strings.append(data[start:following].decode(_ENCODING, _ERRORS))
-            end = following
-        self.position = end
-        return strings + [self.string() for _ in range(count - len(strings))]
+        while len(strings) < count:
+            strings.append(self.string())  # This reads ahead, and the loop takes what it has read.
+            data, end, limit = self._data, self.position, len(self._data) - _LENGTH.size
+            for _ in range(count - len(strings) if end <= limit else 0):
+                start = end + _LENGTH.size
+                following = start + _LENGTH.unpack_from(data, end)[0]
+                if following > limit:
+                    break
+                strings.append(data[start:following].decode(_ENCODING, _ERRORS))
+                end = following
+            self.position = end
+        return strings
 
     def _numbers(self, type_id: int, count: int) -> np.ndarray:
         if type_id not in _NUMBERS:
@@ -113,6 +122,11 @@ def encode_value(value: Any) -> bytes:
     """What `Cursor.value` reads back as `value`."""
     type_id, data = _encode(value)
     return struct.pack("<I", type_id) + data
+
+
+def is_nested(encoded: bytes) -> bool:
+    """Whether an encoded value is an array of arrays."""
+    return encoded.startswith(struct.pack("<II", _ARRAY, _ARRAY))
 
 
 def _encode(value: Any) -> tuple[int, bytes]:

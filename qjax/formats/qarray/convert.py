@@ -30,7 +30,7 @@ def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArra
     shape = tuple(map(operator.index, shape))
     if len(shape) < 2 or min(shape) < 0:
         raise ValueError(f"shape must be [..., N, K], not {shape}. A single row is (1, K).")
-    *leading, n, k = shape
+    k = shape[-1]
     registry.check_row_length(format, k)
     data = as_bytes(raw)
     rows, row_bytes = math.prod(shape[:-1]), format.row_bytes(k)
@@ -46,7 +46,14 @@ def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArra
             f"{row_bytes}. shape is [..., N, K], the reverse of GGUF's order; if it is right, "
             "pass raw.ravel()."
         )
-    stored = layout.unpack_bytes(format, data.reshape(math.prod(leading), n, row_bytes), k)
+    data = data.reshape(rows, row_bytes)
+    return from_rows(lambda first, count: data[first : first + count], format, shape)
+
+
+def from_rows(read: layout.RowReader, format: Format, shape: Sequence[int]) -> QArray:
+    """`from_bytes` for rows that are read a few at a time."""
+    *leading, n, k = shape
+    stored = layout.unpack_bytes(format, read, (math.prod(leading), n, k))
     words = {name: array.reshape(*leading, *array.shape[1:]) for name, array in stored.items()}
     return QArray(Structure(format, n, -k % format.block_size), jax.device_put(words))
 

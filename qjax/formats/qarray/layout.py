@@ -6,7 +6,7 @@ weight, side by side, so that a SIMD lane or a GPU thread owns a row.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,9 @@ LAYOUT_VERSION = 1  # Part of each leaf's name, so that a checkpoint says how to
 
 _CHUNK_BYTES = 1 << 20  # Repacked at once: enough to hide Python's overhead, and stay in cache.
 _ALIGNMENT = 64  # XLA adopts a host buffer so aligned, instead of copying it.
+
+# Given the first and how many, rows as a file has them: uint8 `[count, row bytes]`.
+RowReader = Callable[[int, int], np.ndarray]
 
 
 def tiles_for(rows: int) -> int:
@@ -71,13 +74,16 @@ def pack_values(format: Format, field: Field, values: jax.Array) -> jax.Array:
     return words.astype(field.dtype).swapaxes(-1, -2)
 
 
-def unpack_bytes(format: Format, raw: np.ndarray, k: int) -> dict[str, np.ndarray]:
-    """The stored arrays `[matrices, tiles, words, TILE]` of uint8 `[matrices, N, row bytes]`."""
-    matrices, n, _ = raw.shape
-    types = word_types(format, (matrices, n, k))
+def unpack_bytes(
+    format: Format, read: RowReader, shape: tuple[int, int, int]
+) -> dict[str, np.ndarray]:
+    """The stored arrays `[matrices, tiles, words, TILE]` of weights `[matrices, N, K]`."""
+    matrices, n, k = shape
+    types = word_types(format, shape)
     stored = {name: aligned_empty(type.shape, type.dtype) for name, type in types.items()}
     whole = format.header_bytes + pl.cdiv(k, format.block_size) * format.block_bytes
-    for chunk, words in _chunks(raw, stored):
+    for first, count, words in _chunks((matrices, n, format.row_bytes(k)), stored):
+        chunk = read(first, count)
         if len(chunk) % TILE or chunk.shape[1] < whole:
             chunk = np.pad(chunk, ((0, -len(chunk) % TILE), (0, whole - chunk.shape[1])))
         header, body = chunk[:, : format.header_bytes], chunk[:, format.header_bytes :]
@@ -92,7 +98,8 @@ def unpack_bytes(format: Format, raw: np.ndarray, k: int) -> dict[str, np.ndarra
 def pack_bytes(format: Format, stored: Mapping[str, np.ndarray], n: int, k: int) -> np.ndarray:
     """The inverse of `unpack_bytes`."""
     raw = np.empty((len(stored[format.fields[0].name]), n, format.row_bytes(k)), np.uint8)
-    for chunk, words in _chunks(raw, stored):
+    for first, count, words in _chunks(raw.shape, stored):
+        chunk = raw.reshape(-1, raw.shape[-1])[first : first + count]
         header, body = chunk[:, : format.header_bytes], chunk[:, format.header_bytes :]
         blocks = write_fields(format.block_fields, format.block_size, words)
         if format.transcoding:
@@ -104,16 +111,16 @@ def pack_bytes(format: Format, stored: Mapping[str, np.ndarray], n: int, k: int)
 
 
 def _chunks(
-    raw: np.ndarray, stored: Mapping[str, np.ndarray]
-) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-    """Views of about `_CHUNK_BYTES` of the rows, each with views of the tiles that hold them."""
-    if not raw.size:
+    shape: tuple[int, ...], stored: Mapping[str, np.ndarray]
+) -> Iterator[tuple[int, int, dict[str, np.ndarray]]]:
+    """Runs of about `_CHUNK_BYTES`: the first row, how many, and views of their tiles."""
+    if 0 in shape:
         return
-    matrices, n, row_bytes = raw.shape
+    matrices, n, row_bytes = shape
     tiles = max(1, _CHUNK_BYTES // (row_bytes * TILE))
     for matrix, first in itertools.product(range(matrices), range(0, tiles_for(n), tiles)):
         words = {name: array[matrix, first : first + tiles] for name, array in stored.items()}
-        yield raw[matrix, first * TILE : (first + tiles) * TILE], words
+        yield matrix * n + first * TILE, min(tiles * TILE, n - first * TILE), words
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

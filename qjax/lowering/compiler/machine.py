@@ -7,6 +7,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from qjax._files.replace import replacing
 from qjax.lowering.compiler.target import Target
 
 
@@ -57,8 +58,9 @@ class Machine:
             return
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
-            Path(folder, name + ".ll").write_text(ir)
-            Path(folder, name + self.suffix).write_text(self.assembly(ir))
+            for suffix, text in {".ll": ir, self.suffix: self.assembly(ir)}.items():
+                with replacing(Path(folder, name + suffix)) as file:
+                    file.write(text.encode())
         except OSError as error:
             error.add_note("Set QJAX_DUMP_DIR to a folder that can be written to, or unset it.")
             raise

@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-import uuid
 import warnings
 from pathlib import Path
 
 import jax
 import llvmlite
 
+from qjax._files.replace import replacing
 from qjax.lowering.compiler.machine import Machine
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -30,9 +30,8 @@ def object_code(machine: Machine, ir: str) -> bytes:
     code = machine.object_code(ir)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)
+        with replacing(path) as file:
+            file.write(hashlib.sha256(code).digest() + code)
     except OSError as error:
         warnings.warn(f"qjax cannot keep kernels in {path.parent}: {error.strerror}", stacklevel=1)
     return code

@@ -9,13 +9,18 @@ from qjax.formats.field import EvenSigns
 from qjax.formats.qarray import layout
 
 
+def unpack(format, raw, k):
+    rows = raw.reshape(-1, raw.shape[-1])
+    return layout.unpack_bytes(format, lambda at, count: rows[at:][:count], (*raw.shape[:2], k))
+
+
 @pytest.mark.parametrize("name", qjax.formats.names())
 def test_each_bit_goes_where_its_field_says_across_chunks(name, monkeypatch):
     monkeypatch.setattr(layout, "_CHUNK_BYTES", 1)
     format = registry.get(name)
     n, k = 2 * layout.TILE + 5, 3 * format.block_size
     raw = np.random.default_rng(0).integers(0, 256, (2, n, format.row_bytes(k)), np.uint8)
-    stored = layout.unpack_bytes(format, raw, k)
+    stored = unpack(format, raw, k)
 
     header, body = np.split(raw, [format.header_bytes], axis=-1)
     blocks = body.reshape(-1, format.block_bytes)
@@ -32,6 +37,6 @@ def test_each_bit_goes_where_its_field_says_across_chunks(name, monkeypatch):
         rows = stored[field.name].swapaxes(-1, -2).reshape(2, 3 * layout.TILE, -1)
         np.testing.assert_array_equal(rows[:, :n], expected.reshape(2, n, -1))
 
-    again = layout.unpack_bytes(format, layout.pack_bytes(format, stored, n, k), k)
+    again = unpack(format, layout.pack_bytes(format, stored, n, k), k)
     for field in format.fields:
         np.testing.assert_array_equal(again[field.name], stored[field.name])

@@ -1,0 +1,61 @@
+"""A file that is read for as long as a model is open, and that may be changed meanwhile."""
+
+import os
+import stat
+import threading
+import time
+import weakref
+
+import numpy as np
+
+_TICK_SECONDS = 0.01  # The most by which a file's time stamp lags the clock.
+
+
+class Changed(ValueError):
+    """The file is no longer what was opened."""
+
+
+class Source:
+    """A file as it was when it was opened. It may be renamed or deleted, but not written to.
+
+    It is read, not mapped: touching a mapped page that has been cut off kills the process.
+    """
+
+    def __init__(self, path: str) -> None:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise ValueError("it is not a regular file. Give the path of the model's file.")
+        self.path = path
+        self._file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self._seeking = threading.Lock()
+        weakref.finalize(self, self._file.close)
+        self._opened = os.fstat(self._file.fileno())
+        self.size = self._opened.st_size
+        # A change within the same tick as the last would leave the time stamp as it is.
+        if abs(time.time() - self._opened.st_mtime) < _TICK_SECONDS:
+            time.sleep(_TICK_SECONDS)
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        raw = np.empty(size, np.uint8)
+        self.read_into(raw, start)
+        return raw
+
+    def read_into(self, raw: np.ndarray, start: int) -> None:
+        """Fills a vector of bytes, or raises `Changed`."""
+        done = 0
+        while done < len(raw) and (count := self._read_some(raw[done:], start + done)):
+            done += count
+        now = os.fstat(self._file.fileno())
+        if done < len(raw) or (now.st_size, now.st_mtime_ns) != (
+            self.size,
+            self._opened.st_mtime_ns,
+        ):
+            raise Changed(
+                f"{self.path!r} has been changed or cut short since it was opened. Load it again."
+            )
+
+    def _read_some(self, raw: np.ndarray, start: int) -> int:
+        if os.name == "posix":  # Forked workers share the file's position, so none may use it.
+            return os.preadv(self._file.fileno(), [raw[: 1 << 30].data], start)
+        with self._seeking:
+            self._file.seek(start)
+            return self._file.readinto(raw.data)
