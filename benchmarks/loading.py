@@ -4,7 +4,7 @@
 
 Each format gets a file of four tensors of random bytes, which the page cache holds. Speed is the
 file's bytes over the time to open it and load every tensor. Memory is the process's peak resident
-size, mapped pages of the file included, less its size before and the result; that needs Linux.
+size, less its size before and the result; that needs Linux.
 """
 
 import gc

@@ -4,7 +4,8 @@
 
 It needs llama-cpp-python built for this CPU, and llama-quantize on PATH to make the files. Both
 sides use every core that the process may, so choose those with taskset. libllama counts at the
-better of its two attention kernels. Both pick each token greedily from Python.
+better of its two attention kernels, and Python picks each of its tokens greedily. qjax is timed
+both so, with one token in a call, and as the example runs, with eight.
 """
 
 import functools
@@ -39,6 +40,17 @@ def run_qjax(model, prompt, count):
         return list(llama.generate(model, prompt, count))
 
 
+def run_qjax_by_token(model, prompt, count):
+    cache, fed = llama.new_cache(model, len(prompt) + count - 1), np.int32(prompt)
+    tokens, start = [], 0
+    with qjax.options(activations="int8"):
+        for _ in range(count):
+            logits, cache = llama.forward(model, cache, fed, start, np.int32([len(fed) - 1]))
+            tokens.append(int(np.asarray(logits).argmax()))
+            fed, start = np.int32(tokens[-1:]), start + len(fed)
+    return tokens
+
+
 def run_libllama(peer, prompt, count):
     peer.reset()
     tokens = []
@@ -53,7 +65,9 @@ def race(kind):
     path = real_model.gguf_path(kind)
     file = qjax.load_gguf(path)
     text = Vocabulary(file.metadata).encode(topics["objects"])
-    runners = {"qjax": functools.partial(run_qjax, llama.load(file))}
+    model = llama.load(file)
+    ours = {"one in a call": run_qjax_by_token, "eight in a call": run_qjax}
+    runners = {name: functools.partial(run, model) for name, run in ours.items()}
     for flash in False, True:
         threads = {"n_threads": _THREADS, "n_threads_batch": _THREADS}
         peer = llama_cpp.Llama(str(path), n_ctx=512, flash_attn=flash, verbose=False, **threads)
@@ -70,14 +84,10 @@ def race(kind):
             name: functools.partial(run, text[:length], count) for name, run in runners.items()
         }
         timings = take_turns(calls, rounds=_ROUNDS.value)
-        ours = timings.pop("qjax").seconds
+        seconds = [timings.pop(name).seconds for name in ours]
         theirs = min(timing.seconds for timing in timings.values())
-        tokens = length + count - 1
-        print(
-            f"| {kind} | {task} | {tokens / ours:.0f} | {tokens / theirs:.0f} "
-            f"| {theirs / ours:.2f}x |",
-            flush=True,
-        )
+        ratios = " | ".join(f"{theirs / each:.2f}x" for each in seconds)
+        print(f"| {kind} | {task} | {(length + count - 1) / theirs:.0f} | {ratios} |", flush=True)
 
 
 def seconds_to_first_token(kind, cache):
@@ -100,7 +110,7 @@ def seconds_to_first_token(kind, cache):
 
 
 def main(_):
-    print(f"| file | task, on {_THREADS} threads | qjax tokens/s | libllama tokens/s | ratio |")
+    print(f"| file | task, on {_THREADS} threads | libllama tokens/s | one in a call | eight |")
     print("| --- | --- | ---: | ---: | ---: |")
     for kind in _KINDS.value:
         race(kind)

@@ -7,13 +7,15 @@ the feature that needs it raises `Drift`.
 import contextlib
 import dataclasses
 import functools
+import inspect
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 
 # XLA's own target that loads and launches PTX. A public one would need a handler of ours.
 PTX_CALL = "__gpu$xla.gpu.ptx"
@@ -22,6 +24,7 @@ _CHECK_VMA = "jax._src.config:_check_vma"
 _FOR_EXPORT = "jax._src.interpreters.mlir:LoweringParameters.for_export"
 _SUB_JAXPRS = "jax.extend.core:jaxprs_in_params"
 _MEMORY_REF = "jax.experimental.pallas:MemoryRef"
+_VMAP_RESULTS, _FRAMES_TO_VMAP = ("out_flat", "inferred_out_axes"), 5
 _EFFECTS = [f"jax._src.state.types:{kind}Effect" for kind in ("Ref", "Read", "Write", "Accum")]
 
 
@@ -93,6 +96,38 @@ def run_compiled(primitive: Primitive, *operands: Any, **parameters: Any) -> Any
     return _find("jax.interpreters.xla:apply_primitive")(primitive, *operands, **parameters)
 
 
+@functools.cache
+def _vmap_code() -> CodeType | None:
+    """The code of the functions that `jax.vmap` returns, if it has the variables that are read."""
+    beside_vmap = filter(inspect.isfunction, inspect.unwrap(jax.vmap).__globals__.values())
+    makers = filter(inspect.isfunction, map(inspect.unwrap, beside_vmap))
+    for code in (constant for maker in makers for constant in maker.__code__.co_consts):
+        if isinstance(code, CodeType) and {*_VMAP_RESULTS} <= {
+            *code.co_varnames,
+            *code.co_cellvars,
+        }:
+            return code
+    drift = Drift("has changed how vmap returns")
+    _warn_once(f"Give vmap only out_axes=0 for a QArray, since qjax cannot check that: {drift}.")
+    return None
+
+
+def vmap_out_axes(leaves: Sequence[Any]) -> set[int | None]:
+    """The `out_axes` of these leaves, if vmap is now making its result of them.
+
+    Nothing else tells a pytree which axis it has gained, so this reads vmap's own frame.
+    `register_vmappable` would, but then vmap refuses axes given leaf by leaf, as Equinox's are.
+    """
+    frame, code = inspect.currentframe(), _vmap_code()
+    for _ in range(_FRAMES_TO_VMAP):
+        frame = frame and frame.f_back
+        if frame and frame.f_code is code:
+            results, axes = (frame.f_locals.get(name, ()) for name in _VMAP_RESULTS)
+            wanted = set(map(id, leaves))
+            return {axis for leaf, axis in zip(results, axes, strict=True) if id(leaf) in wanted}
+    return set()
+
+
 def axes_taken_by_vmap() -> frozenset[Any]:
     """The mesh axes that the enclosing vmaps map over.
 
@@ -138,10 +173,12 @@ _PUBLIC_PRIMITIVES = "jax.extend.core.primitives", "jax.lax"
 _PRIVATE_PRIMITIVES = {
     "addupdate_p": "jax._src.state.primitives",
     "broadcast_to_p": "jax._src.state.primitives",
+    "empty_p": "jax._src.lax.lax",
     "multiple_of_p": "jax._src.pallas.primitives",
     "pallas_call_p": "jax._src.pallas.pallas_call",
     "program_id_p": "jax._src.pallas.primitives",
     "pvary_p": "jax._src.core",
+    "reciprocal_p": "jax._src.pallas.primitives",
     "run_scoped_p": "jax._src.pallas.primitives",
 }
 
@@ -237,6 +274,14 @@ def _read_pallas_call(equation: JaxprEqn) -> PallasCall:
         aliases=equation.params["input_output_aliases"],
         prefetches_scalars=bool(mapping.num_index_operands),
     )
+
+
+def in_plain_primitives(closed: Any) -> Any:
+    """A jaxpr with its "high" primitives, such as `jnp.frexp`'s, expanded as `jit` expands them."""
+    if not getattr(closed, "is_high", False):
+        return closed
+    _find("jax.stages:Traced.lojax")
+    return jax.jit(jaxpr_as_fun(closed)).trace(*closed.in_avals).lojax.jaxpr
 
 
 def scratch_type(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -1,17 +1,28 @@
 """Quantized linear layers for Flax NNX. Needs the `nnx` extra; `import qjax` does not load it."""
 
+import importlib.metadata
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
 from qjax._ops.qmatmul import qmatmul
 from qjax._ops.trees import Rule, quantize_at
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
+
+try:
+    from flax import nnx
+except ModuleNotFoundError as error:
+    error.add_note("qjax.nnx needs Flax: pip install flax")
+    raise
+except (ImportError, AttributeError) as error:  # Flax uses JAX's private API.
+    raise ImportError(
+        f"flax {importlib.metadata.version('flax')} does not suit jax {jax.__version__} "
+        f"({error}). Upgrade flax or, if it is the latest, install an earlier jax."
+    ) from error
 
 __all__ = ["QLinear", "QWeight", "quantize_linears"]
 

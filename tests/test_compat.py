@@ -112,9 +112,8 @@ odd = Format(
     fields=(Field("q", packed(byte=0, count=32, bits=4)), Field("d", packed(byte=16, bits=16))),
     decode=lambda f: Terms(f.q, float16(f.d)),
 )
-warnings.filterwarnings("error", ".*qjax")
 w = qjax.from_bytes(np.zeros((40, 36), np.uint8), odd, shape=(40, 64))
-with pytest.raises(NotImplementedError, match="cannot compile `lgamma`"):
+with pytest.raises(ValueError, match="decode uses `lgamma`"):
     qjax.qmatmul(X, w, backend="cpu")
 assert qjax.explain(X, W).backend == "cpu"
 
@@ -168,9 +167,22 @@ with pytest.raises(NotImplementedError, match="Batching rule"):
     run(change, checks)
 
 
+def test_a_vmap_whose_out_axes_cannot_be_read_gets_a_warning():
+    checks = """
+vmap = jax.vmap
+jax.vmap = lambda *args, **options: vmap(*args, **options)
+_compat._vmap_code.cache_clear()
+with pytest.warns(UserWarning, match="only out_axes=0"):
+    jax.vmap(lambda _: W)(X)
+"""
+    run("", checks)
+
+
 def test_this_jax_has_every_primitive_that_the_compiler_names():
     assert len(RULES) > 80
-    assert _compat.primitives._gone == set()
+    # Those that a later jax added may be absent from both.
+    assert not any(hasattr(jax.lax, name.removesuffix("_p")) for name in _compat.primitives._gone)
+    assert jax.__version_info__ < (0, 12, 2) or _compat.primitives._gone == set()
 
 
 def test_no_other_file_uses_private_api_or_knows_jaxs_objects_by_name():

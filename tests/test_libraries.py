@@ -10,7 +10,13 @@ import pytest
 
 import qjax
 from tests import gguf_files
-from tests.operands import assert_close, normal, output_of, start_python, weights
+from tests.operands import (
+    assert_close,
+    normal,
+    output_of,
+    start_python,
+    weights,
+)
 
 X = normal(5, 32)
 
@@ -111,3 +117,16 @@ def test_orbax_restores_only_into_the_same_format_and_shape(tmp_path):
 def test_the_core_imports_none_of_them():
     code = "import qjax, sys; print({'flax', 'equinox', 'optax', 'orbax'} & set(sys.modules))"
     assert "set()" in output_of(start_python("-c", code))
+
+
+def test_a_flax_that_does_not_suit_this_jax_is_explained(tmp_path):
+    (tmp_path / "flax").mkdir()
+    (tmp_path / "flax" / "__init__.py").write_text("from jax import what_it_once_had")
+    code = f"""
+import sys, pytest
+sys.path.insert(0, {str(tmp_path)!r})
+with pytest.raises(ImportError, match="not suit jax .*it_once_had.*Upgrade flax") as caught:
+    import qjax.nnx
+print(caught.value)
+"""
+    assert jax.__version__ in output_of(start_python("-c", code))

@@ -72,3 +72,19 @@ def test_the_types_that_public_functions_return_are_public():
     classes = {typing.get_origin(type) or type for type in returned}
     names = {c.__name__ for c in classes if getattr(c, "__module__", "").startswith("qjax")}
     assert {"Explanation", "Model", "Search", "TransposedQArray"} <= names <= set(qjax.__all__)
+
+
+def test_the_table_of_formats_has_their_sizes():
+    rows = re.findall(
+        r"^\| (`.*`) \| [\d, ]+ \| ([\d., ]+) \| ([\d., ]+) \|",
+        (ROOT / "docs/formats.md").read_text("utf-8"),
+        re.M,
+    )
+    listed = [
+        entry for row in rows for entry in zip(*(cell.split(", ") for cell in row), strict=True)
+    ]
+    assert len(listed) == 25
+    for name, *bits in listed:
+        w = qjax.testing.random_qarray(name.strip("`"), (16, 256))
+        actual = [8 * size / w.size for size in (qjax.to_bytes(w).size, w.nbytes)]
+        assert list(map(float, bits)) == pytest.approx(actual, abs=0.006)

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 import qjax
-from qjax._cli.common import ACTIVATIONS, add_activations, by_kind, machine, positive
+from qjax._cli.common import add_activations, by_kind, machine, positive
 from qjax._files.gguf.load import read_rows
 from qjax._tuning import timing
 from qjax._tuning.table import format_table
@@ -102,7 +102,7 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
     for m in arguments.m:
         x = jnp.asarray(np.random.default_rng(m).standard_normal((m, k)).astype(arguments.dtype))
         options = {
-            mode: {"activations": ACTIVATIONS[mode], "backend": arguments.backend}
+            mode: {"activations": mode, "backend": arguments.backend}
             for mode in arguments.activations
         }
         calls = {
@@ -114,7 +114,7 @@ def _measure(w: qjax.QArray, arguments: argparse.Namespace) -> Iterator[tuple[st
         for mode in options:
             try:
                 y = jnp.asarray(np.asarray(calls[mode]())[:, checked])
-                error = qjax.testing.assert_parity(y, x, checked_weights, ACTIVATIONS[mode])
+                error = qjax.testing.assert_parity(y, x, checked_weights, mode)
             except AssertionError:
                 error = None
             seconds = timings[mode].seconds

@@ -14,7 +14,7 @@ from qjax.lowering import tuned
 
 Kind = tuple[Format, tuple[int, ...]]
 
-ACTIVATIONS = {"float": None, "int8": "int8"}
+ACTIVATIONS = ("float", "int8")
 
 
 def machine() -> str:

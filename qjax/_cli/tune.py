@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 
 import qjax
-from qjax._cli.common import ACTIVATIONS, add_activations, by_kind
+from qjax._cli.common import add_activations, by_kind
 from qjax._tuning.table import printable
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
@@ -57,7 +57,7 @@ def tune(arguments: argparse.Namespace) -> qjax.TuningResult:
     def products(weights: list[QArray]) -> None:
         for w, m, mode in itertools.product(weights, arguments.m, arguments.activations):
             x = jnp.zeros((m, w.shape[-1]), arguments.dtype)
-            with qjax.options(activations=ACTIVATIONS[mode], backend=arguments.backend):
+            with qjax.options(activations=mode, backend=arguments.backend):
                 if w.ndim == 2:
                     qjax.qmatmul(x, w)
                 else:

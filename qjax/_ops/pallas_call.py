@@ -32,7 +32,7 @@ def pallas_call(kernel: Callable[..., None], out_shape: Any, **options: Any) -> 
 
 def _bind(function: Callable[..., Any], *arguments: Any) -> Any:
     traced, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    flat = _kernels_p.bind(*jax.tree.leaves(arguments), jaxpr=traced)
+    flat = _kernels_p.bind(*jax.tree.leaves(arguments), jaxpr=_compat.in_plain_primitives(traced))
     return jax.tree.unflatten(jax.tree.structure(results), flat)
 
 

@@ -35,7 +35,8 @@ def qmatmul(
       w: a QArray or a plain array, `[N, K]`. Leading axes broadcast as in `jnp.matmul`.
       bias: `[N]`, or any shape that broadcasts to the result's. It is added in float32.
       activations: rounds x first. "int8" has a scale for each block of w, as in llama.cpp, and is
-        the fast one; "int8_row" is KleidiAI's rule and "uint8_tensor" is oneDNN's.
+        the fast one; "int8_row" is KleidiAI's rule and "uint8_tensor" is ONNX's. "float" rounds
+        nothing, whatever `options` says.
       precision: as in `jnp.matmul`. Anything above the default gives float32 products.
       preferred_element_type: the result's type, if not that of x.
       backend: "cpu", "gpu", "triton", "mosaic", "xla" or "interpret", which then runs or raises.

@@ -53,7 +53,7 @@ def _uint8_tensor(x: jax.Array) -> jax.Array:
 
 
 FORMULAS = {"int8_row": _int8_row, "uint8_tensor": _uint8_tensor}
-_MODES = (None, "int8", *FORMULAS)
+_MODES = (None, "float", "int8", *FORMULAS)
 
 
 def check_activations(mode: str | None) -> None:

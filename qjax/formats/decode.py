@@ -160,7 +160,16 @@ def split_quads(terms: Terms) -> tuple[Terms, jax.Array]:
     return terms, lax.broadcasted_iota(jnp.int32, (1,) * (rank - 2) + (QUAD, 1), rank - 2)
 
 
-def decode_rows(format: Format, words: Mapping[str, jax.Array]) -> jax.Array:
+def offset_at(format: Format, terms: Terms, place: jax.Array) -> jax.Array:
+    """How much is taken off the weight at `place`. Where the two cancel, it sizes the rounding."""
+    zero = jnp.full_like(code_at(terms, place), format.zero, jnp.float32)
+    delta, minimum = jax.tree.map(jnp.abs, Scales.of(terms))
+    return Scales(delta, None if minimum is None else -minimum).apply(zero)
+
+
+def decode_rows(
+    format: Format, words: Mapping[str, jax.Array], value_at: Callable[..., jax.Array] = weight_at
+) -> jax.Array:
     """Float32 weights `[..., K, rows]` from each field's words `[..., words along K, rows]`."""
     blocks = {}
     for field in format.fields:
@@ -168,5 +177,5 @@ def decode_rows(format: Format, words: Mapping[str, jax.Array]) -> jax.Array:
         blocks[field.name] = words[field.name].reshape(
             *batch, count // field.words, field.words, rows
         )
-    weights = weight_at(format, *split_quads(decode_blocks(format, blocks)))
+    weights = value_at(format, *split_quads(decode_blocks(format, blocks)))
     return lax.collapse(weights, -5, -1)

@@ -13,8 +13,7 @@ _SUB_RANGE = (-128, 255)
 _TYPES = {"scale": "float32", "sub": "int32", "min_scale": "float32", "submin": "int32"}
 
 
-def check_decode(format: Format) -> None:
-    """Decodes random words, and raises if a term has the wrong type or leaves its range."""
+def _random_words(format: Format) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
     words = {
         field.name: random.integers(0, 2**32, (field.words, _ROWS)).astype(field.dtype)
@@ -23,6 +22,26 @@ def check_decode(format: Format) -> None:
     for field in format.fields:  # Stored values may be wider than the file's, with zeros on top.
         used = sum((2**field.width - 1) << int(at) for at in field.shifts(format.block_size))
         words[field.name] &= np.int64(used).astype(field.dtype)
+    return words
+
+
+def store_alike(first: Format, second: Format) -> bool:
+    """Whether each would read the other's stored words as the same weights."""
+    layouts = [
+        [(field.name, field.dtype, field.words, field.per_row) for field in format.fields]
+        for format in (first, second)
+    ]
+    if layouts[0] != layouts[1]:
+        return False
+    with jax.ensure_compile_time_eval():
+        words = jax.device_put(_random_words(first))
+        one, other = (np.asarray(decode.decode_rows(format, words)) for format in (first, second))
+    return np.array_equal(one, other, equal_nan=True)
+
+
+def check_decode(format: Format) -> None:
+    """Decodes random words, and raises if a term has the wrong type or leaves its range."""
+    words = _random_words(format)
     with jax.ensure_compile_time_eval():
         terms = decode.decode_blocks(format, jax.device_put(words))
         if not all(

@@ -142,7 +142,7 @@ def run(
     except (ValueError, NotImplementedError) as error:
         error.add_note(
             f"The {chosen.backend} backend was compiling {problem.format.name}'s decode. In a "
-            "format of your own, declare tables, and 8-bit floats, as `codebook` or `levels`. "
+            "format of your own, declare tables as `codebook` or `levels`. "
             "qmatmul(..., backend='xla') runs any decode."
         )
         raise

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from qjax.formats import decode
@@ -146,13 +147,17 @@ class LevelStep:
     format: Format
     levels: ByteLevels
 
-    # Levels come times 2 ** 24. x and the delta each take back half of that, so that the range of x
-    # is cut equally at its two ends.
-    _HALF_WAY = 2.0**-12
+    # Levels come times 2 ** 24. x takes back half of that, or the sums could overflow, and
+    # those take the rest. Where x is so small that it would then be flushed, the sums take all.
+    _SMALL_PEAK = 2.0**-64
 
-    def prepare(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        groups = x.reshape(len(x), -1, self.format.group_size)
-        return groups * self._HALF_WAY, groups.sum(2) if self.format.has_minimum else None
+    def prepare(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        is_small = jnp.abs(x).max(axis=1, keepdims=True) < self._SMALL_PEAK
+        of_x = jnp.where(is_small, jnp.float32(1), jnp.float32(2.0**-12))
+        of_sums = jnp.where(is_small, jnp.float32(2.0**-24), jnp.float32(2.0**-12))
+        groups = (len(x), -1, self.format.group_size)
+        sums = x.reshape(groups).sum(2) if self.format.has_minimum else None
+        return (x * of_x).reshape(groups), of_sums, sums
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Levels:
         codes, terms = by_group(self.format, words)
@@ -161,7 +166,7 @@ class LevelStep:
         else:
             levels = primitives.top_bytes(codes, self.levels.zero)
         delta, minimum = Scales.of(terms)
-        delta = (jnp.float32(1) if delta is None else delta) * self._HALF_WAY
+        delta = jnp.float32(1) if delta is None else delta
         levels = lax.collapse(levels.astype(jnp.float32), 1, 3)
         # A loop over groups is shorter code, with shifts that are still constants. But a codebook
         # is best read for the whole block at once.
@@ -172,10 +177,11 @@ class LevelStep:
         )
 
     def accumulate(self, total: jax.Array, x: Any, w: _Levels) -> jax.Array:
-        values, sums = x
+        values, rest, sums = x
         each_group = ((2,), (1,)), ((1,), (0,))
         dots = lax.dot_general(values, w.levels, each_group, precision=lax.Precision.HIGHEST)
-        return w.scales.apply(dots.swapaxes(0, 1), ones=sums, onto=total, times=over_groups)
+        dots = dots.swapaxes(0, 1) * rest[:, :, np.newaxis]
+        return w.scales.apply(dots, ones=sums, onto=total, times=over_groups)
 
 
 def by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[Any, Terms]:

@@ -21,7 +21,7 @@ def int8_row(x: np.ndarray) -> np.ndarray:
 
 
 def uint8_tensor(x: np.ndarray) -> np.ndarray:
-    """oneDNN's dynamic quantization of float32 `x`: one scale and zero point for all of it."""
+    """ONNX's DynamicQuantizeLinear of float32 `x`: one scale and zero point for all of it."""
     low, high = x.min(initial=0), x.max(initial=0)
     scale = (high - low) / 255 if high != low else _ONE
     zero = np.rint(-low / scale).clip(0, 255)

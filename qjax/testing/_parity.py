@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from qjax.formats.qarray import QArray
-from qjax.formats.qarray.convert import dequantize
+from qjax.formats.qarray.convert import dequantize, offsets
 from qjax.testing import _activations
 from qjax.testing._diagnosis import diagnose
 
@@ -20,6 +20,7 @@ INT8_NMSE = 1e-4
 _POOLED_OUTPUTS = 1024  # The NMSE of fewer is too much a matter of luck.
 _DEVIATIONS = 8  # How many times the promised RMS error a single element may be off by.
 _SMALLEST_WEIGHT = 2.0**-122  # Below it, a weight's scale may be subnormal and flush to zero.
+_ROUNDINGS = 2.0**-22  # A few of float32's, of terms that may cancel.
 _FORMULAS = {"int8_row": _activations.int8_row, "uint8_tensor": _activations.uint8_tensor}
 
 
@@ -51,58 +52,87 @@ def assert_parity(
     Args:
       y: `[..., N]`. The promise depends on its type and on the device that holds it.
       x: `[..., K]`.
-      w: `[N, K]`: a QArray, or the dense weights that it stands for.
+      w: `[N, K]`, or a stack as for `qmatmul`: a QArray, or the dense weights that it stands for.
       activations, bias, precision: as given to `qmatmul`.
       tolerance: the largest NMSE to accept, in place of the promised one.
 
     Returns:
       The NMSE of the finite outputs.
     """
-    if activations not in (None, "int8", *_FORMULAS):
-        raise ValueError(
-            f"Unknown activations {activations!r}. Use None, 'int8', 'int8_row' or 'uint8_tensor'."
-        )
+    if activations not in (modes := (None, "float", "int8", *_FORMULAS)):
+        raise ValueError(f"Unknown activations {activations!r}. Use one of {modes}.")
     if tolerance is None:
         tolerance = _promised_nmse(y, np.asarray(x).dtype, activations, precision)
-    block_size = w.format.block_size if isinstance(w, QArray) else 32
     actual, rows = _float64(y), _float64(x)
     weights = _float64(dequantize(w) if isinstance(w, QArray) else w)
-    if weights.ndim != 2 or rows.shape[-1:] != weights.shape[1:]:
-        raise ValueError(f"x must be [..., K] and w [N, K], not {rows.shape} and {weights.shape}.")
-    n, k = weights.shape
-    if actual.shape != (shape := (*rows.shape[:-1], n)):
+    if weights.ndim < 2 or rows.shape[-1:] != weights.shape[-1:]:
+        raise ValueError(
+            f"x must be [..., K] and w [..., N, K], not {rows.shape} and {weights.shape}."
+        )
+    batch, (n, k) = np.broadcast_shapes(rows.shape[:-2], weights.shape[:-2]), weights.shape[-2:]
+    if actual.shape != (shape := (*batch, *rows.shape[-2:-1], n)):
         raise AssertionError(f"y has shape {actual.shape}, but x @ w.T has {shape}.")
-    m = math.prod(shape[:-1])
-    actual, rows = actual.reshape(m, n), rows.reshape(m, k)
 
-    finite_x, finite_w = (np.isfinite(a).all(axis=1, keepdims=True) for a in (rows, weights))
-    finite = finite_x & finite_w.T
+    # From here on, x is [*stack, M, K] and y is [*stack, M, N].
+    if weights.ndim == 2:
+        batch, rows = (), rows.reshape(math.prod(shape[:-1]), k)
+    rows = np.atleast_2d(rows)
+    actual, added = (
+        np.broadcast_to(_float64(a), shape).reshape(*batch, rows.shape[-2], n)
+        for a in (actual, 0 if bias is None else bias)
+    )
+    finite_x, finite_w = (np.isfinite(a).all(axis=-1, keepdims=True) for a in (rows, weights))
+    finite = finite_x & finite_w.mT & np.isfinite(added)
     if (hidden := np.argwhere(np.isfinite(actual) & ~finite)).size:
-        row, column = hidden[0]
+        *matrix, row, column = at = tuple(hidden[0].tolist())
         raise AssertionError(
-            f"y is {actual[row, column]:.6g} at row {row}, column {column}, though that row of "
-            f"{'w' if finite_x[row] else 'x'} is not finite."
+            f"y is {actual[at]:.6g} at {_of_matrix(matrix)}row {row}, column {column}, though that "
+            f"row of {'w' if np.broadcast_to(finite_x, actual.shape)[at] else 'x'} is not finite."
         )
     if activations == "uint8_tensor" and not finite_x.all():
         return 0.0  # All rows share the scale that the NaN spoiled.
     rows, weights = np.where(finite_x, rows, 0), np.where(finite_w, weights, 0)
     if activations in _FORMULAS:
         rows = _FORMULAS[activations](rows.astype(np.float32))
-    reference = rows @ weights.T + (0 if bias is None else _float64(bias))
-    actual, reference = np.where(finite, actual, 0), np.where(finite, reference, 0)
+    actual, added = np.where(finite, actual, 0), np.where(finite, added, 0)
+    reference = np.where(finite, rows @ weights.mT + added, 0)
+
+    # What no tolerance covers: flushing, terms that cancel, and the ends of y's own type.
+    taken_off = np.nan_to_num(_float64(offsets(w)), posinf=0) if isinstance(w, QArray) else 0
+    floor = (
+        np.abs(rows) @ np.broadcast_to(_SMALLEST_WEIGHT + _ROUNDINGS * taken_off, weights.shape).mT
+    )
+    floor = floor + _ROUNDINGS * np.abs(added)
+    if np.asarray(y).dtype == np.float16:
+        floor, largest = floor + 2.0**-24, float(np.finfo(np.float16).max)
+        actual, reference = actual.clip(-largest, largest), reference.clip(-largest, largest)
 
     # Independent rounding errors grow with the norms, and those of a sum of one sign with the sum.
-    typical = np.outer(np.linalg.norm(rows, axis=1), np.linalg.norm(weights, axis=1)) / math.sqrt(k)
-    flushed = _SMALLEST_WEIGHT * np.abs(rows).sum(axis=1, keepdims=True)
-    bound = _DEVIATIONS * math.sqrt(tolerance) * (typical + np.abs(reference)) + flushed
-    error = nmse(actual, reference)
-    pooled = finite.sum() >= _POOLED_OUTPUTS and (np.abs(reference) > flushed).any()
-    if (pooled and not error <= tolerance) or not (np.abs(actual - reference) <= bound).all():
+    norm_x, norm_w = (np.linalg.norm(a, axis=-1, keepdims=True) for a in (rows, weights))
+    typical = norm_x * norm_w.mT / math.sqrt(k)
+    bound = _DEVIATIONS * math.sqrt(tolerance) * (typical + np.abs(reference)) + floor
+    error, wrong = nmse(actual, reference), ~(np.abs(actual - reference) <= bound)
+    beyond_floor = np.square(np.maximum(np.abs(actual - reference) - floor, 0)).sum()
+    too_large = (
+        not error <= tolerance and not beyond_floor <= tolerance * np.square(reference).sum()
+    )
+    if wrong.any() or (finite.sum() >= _POOLED_OUTPUTS and too_large):
+        matrix = [*map(int, np.unravel_index(wrong.sum(axis=(-2, -1)).argmax(), batch))]
+        block_size = w.format.block_size if isinstance(w, QArray) else 32
+        actual, reference, bound, rows, weights = (
+            np.broadcast_to(a, (*batch, *a.shape[-2:]))[(*matrix,)]
+            for a in (actual, reference, bound, rows, weights)
+        )
         raise AssertionError(
             f"y is not x @ w.T: NMSE {error:.3g}, where {tolerance:.3g} is allowed.\n"
+            + f"In {_of_matrix(matrix)[:-2]}:\n" * bool(batch)
             + diagnose(actual, reference, bound, rows, weights, block_size)
         )
     return error
+
+
+def _of_matrix(index: list[int]) -> str:
+    return f"matrix {index}, " if index else ""
 
 
 def assert_alike(actual: ArrayLike, expected: ArrayLike) -> None:
@@ -132,7 +162,7 @@ def _promised_nmse(
 ) -> float:
     if activations == "int8":
         return INT8_NMSE
-    if np.asarray(y).itemsize < 4 or (x_dtype.itemsize < 4 and activations is None):
+    if np.asarray(y).itemsize < 4 or (x_dtype.itemsize < 4 and activations not in _FORMULAS):
         return HALF_NMSE
     on_cpu = not isinstance(y, jax.Array) or all(d.platform == "cpu" for d in y.devices())
     highest = precision in ("highest", "float32", jax.lax.Precision.HIGHEST)

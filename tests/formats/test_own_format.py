@@ -1,7 +1,9 @@
 """The NF4 example of docs/formats.md, run as it stands, gets all that a built-in format has."""
 
+import pickle
 import re
 import statistics
+import warnings
 from pathlib import Path
 
 import jax
@@ -51,6 +53,7 @@ def test_it_is_short_and_is_nf4(levels):
     assert "nf4" in qjax.formats.names()
     definition = [*-normal_quantiles(7)[::-1], 0, *normal_quantiles(8)]
     np.testing.assert_allclose(levels, definition, atol=1e-6)
+    assert levels[6] == np.float32(-0.09105003625154495)  # As bitsandbytes has it.
 
 
 def test_bytes(expected):
@@ -115,16 +118,46 @@ def test_a_field_needs_bit_positions():
 
 
 @pytest.mark.parametrize(
-    "scale",
+    ("scale", "backend"),
     [
-        lambda d: jnp.asarray(np.float32([0, 2]))[d & 1],
-        lambda d: (d >> 8).astype(jnp.uint8).view(jnp.float8_e4m3fn).astype(jnp.float32),
+        (lambda d: jnp.asarray(np.float32([0, 2]))[d & 1], "xla"),
+        (lambda d: jnp.round(jnp.exp(jax.lax.lgamma((d & 1) + 2.0))), "xla"),
+        (lambda d: (d >> 8).astype(jnp.uint8).view(jnp.float8_e4m3fn).astype(jnp.float32), "cpu"),
+        (lambda d: jnp.ldexp(jnp.ones(d.shape), d & 1), "cpu"),
     ],
 )
-def test_a_decode_that_no_kernel_can_hold_is_told_the_mend(monkeypatch, scale):
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_what_registers_runs_as_explain_says(monkeypatch, recwarn, scale, backend, activations):
     monkeypatch.setattr(qjax.formats.registry, "_FORMATS", {})
-    format = declare(lambda f: Terms(f.codes, scale(f.d)))
-    w = qjax.from_bytes(np.uint8([0x21] * 16 + [0x01, 0x40]), format, shape=(1, 32))
-    with pytest.raises((ValueError, NotImplementedError), match=r"trial's decode.*`codebook`"):
-        qjax.qmatmul(np.ones(32, np.float32), w, backend="cpu")
-    assert qjax.qmatmul(np.ones(32, np.float32), w, backend="xla").tolist() == [2 * 16 * (1 + 2)]
+    with jax.numpy_dtype_promotion("standard"):
+        format = declare(lambda f: Terms(f.codes, scale(f.d)))
+        w = qjax.from_bytes(np.uint8([0x21] * 16 + [0x01, 0x40]), format, shape=(1, 32))
+        x = np.ones(32, np.float32)
+        y, gradient = jax.value_and_grad(lambda x: qjax.qmatmul(x, w, activations=activations)[0])(
+            x
+        )
+        np.testing.assert_allclose([y, gradient.sum()], 2 * 16 * (1 + 2), rtol=1e-6)
+        assert qjax.explain(x, w, activations=activations).backend == backend
+        assert sum("slower xla" in str(warning.message) for warning in recwarn) == (
+            backend == "xla"
+        )
+        if backend == "xla":
+            with pytest.raises(ValueError, match=r"(?s)trial's decode.*`codebook`"):
+                qjax.qmatmul(x, w, backend="cpu")
+
+
+def test_a_declaration_may_be_run_again_or_changed(monkeypatch):
+    monkeypatch.setattr(qjax.formats.registry, "_FORMATS", {})
+    raw, x = np.uint8([0x21] * 16 + [0x00, 0x3C]), np.ones(32, np.float32)
+    first = qjax.from_bytes(raw, declare(), shape=(1, 32))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        again = declare()
+    assert pickle.loads(pickle.dumps(first)).format is again
+
+    with pytest.warns(UserWarning, match="now decodes differently"):
+        declare(zero=1)
+    as_first = qjax.from_bytes(raw, first.format, shape=(1, 32))
+    changed = qjax.from_bytes(raw, "trial", shape=(1, 32))
+    assert [(x @ w.T).item() for w in (first, as_first, changed)] == [48, 48, 16]
+    with pytest.raises(ValueError, match="earlier declaration"):
+        pickle.dumps(first)

@@ -17,6 +17,7 @@ import qjax
 from qjax.formats import registry
 from qjax.testing import HARD_INPUTS, assert_parity, random_qarray
 from tests import oracle
+from tests.backends import one_quick
 
 FORMATS = qjax.formats.names()
 BACKENDS = ("cpu", "xla", "interpret")
@@ -263,3 +264,17 @@ def test_the_last_row_of_over_two_billion_weights(backend, format, activations):
     assert not y[:, :-33].any()
     assert_parity(y[:, -33:], x, reference(last, format, k), activations)
     assert np.array_equal(qjax.take(w, n - 1), reference(last, format, k)[-1])
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+@pytest.mark.parametrize("format", one_quick(FORMATS))
+def test_the_promises_hold_at_both_ends_of_the_range_of_x(format, backend):
+    rng = np.random.default_rng(0)
+    w = qjax.quantize(
+        np.float32(rng.normal(size=(1024, 256)) * np.geomspace(0.02, 1, 1024)[:, None]), format
+    )
+    for m, activations, size in itertools.product((1, 20), ("float", "int8"), (1e-33, 1e-19, 1e30)):
+        x = np.float32(rng.normal(size=(m, 256)) * size)
+        assert_parity(
+            qjax.qmatmul(x, w, activations=activations, backend=backend), x, w, activations
+        )

@@ -12,6 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 import qjax
 from benchmarks import example_kernels
+from qjax import _compat
+from qjax.lowering.cpu import program, targets
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -117,6 +119,56 @@ def test_an_aliased_output_starts_as_its_input_and_leaves_it_alone():
     assert x.tolist() == list(range(8))
 
 
+@pytest.mark.parametrize("size", [4, 1 << 16])
+def test_an_aliased_input_sees_what_earlier_programs_wrote(size):
+    def kernel(before_ref, after_ref):
+        after_ref[...] = before_ref[...] + 1
+
+    x = jnp.zeros((9, size))
+    specs = [pl.BlockSpec((None, size), lambda i, lag=lag: (i - lag + 1, 0)) for lag in (1, 0)]
+    options = {"in_specs": specs[:1], "out_specs": specs[1], "input_output_aliases": {0: 0}}
+    y = qjax.pallas_call(kernel, like(x), grid=(8,), **options)(x)
+    np.testing.assert_array_equal(y, np.broadcast_to(np.arange(9)[:, None], x.shape))
+
+
+def test_programs_that_read_an_aliased_output_in_other_blocks_run_in_order():
+    def kernel(all_ref, row_ref):
+        row_ref[...] = all_ref[...].sum(0) + 1
+
+    x, row = jnp.zeros((20, 1 << 14)), pl.BlockSpec((None, 1 << 14), lambda i: (i, 0))
+    y = qjax.pallas_call(kernel, like(x), grid=(20,), out_specs=row, input_output_aliases={0: 0})(x)
+    np.testing.assert_array_equal(y, np.broadcast_to(2.0 ** np.arange(20)[:, None], x.shape))
+
+
+def test_an_alias_with_partial_blocks_of_two_sizes():
+    def kernel(x_ref, y_ref):
+        y_ref[...] = jnp.flip(x_ref[:, :3], 0) + x_ref[:, 1:]
+
+    x = normal(50, 10)
+    specs = [pl.BlockSpec((25, size), lambda i: (i, 1)) for size in (4, 3)]
+    options = {"in_specs": specs[:1], "out_specs": specs[1], "input_output_aliases": {0: 0}}
+    expected = np.array(x)
+    expected[:, 3:6] = x[:, 4:7].reshape(2, 25, 3)[:, ::-1].reshape(50, 3) + x[:, 5:8]
+    np.testing.assert_array_equal(
+        qjax.pallas_call(kernel, like(x), grid=(2,), **options)(x), expected
+    )
+
+
+def test_a_donated_alias_is_updated_in_place():
+    def kernel(cache_ref, at_ref, out_ref):
+        out_ref[at_ref[0]] = cache_ref[at_ref[0] - 1] * 2
+
+    cache, at = jnp.ones((4096, 64)), jnp.array([7])
+    call = qjax.pallas_call(kernel, like(cache), input_output_aliases={0: 0})
+    compiled = jax.jit(call, donate_argnums=0).lower(cache, at).compile()
+    assert (
+        compiled.memory_analysis().temp_size_in_bytes < 4096 and " copy(" not in compiled.as_text()
+    )
+    address = cache.unsafe_buffer_pointer()
+    cache = compiled(cache, at)
+    assert cache.unsafe_buffer_pointer() == address and cache[6:9, 0].tolist() == [1, 2, 1]
+
+
 def test_vmap():
     def kernel(x_ref, y_ref, z_ref):
         z_ref[...] = x_ref[...] * y_ref[...] + pl.program_id(0).astype(jnp.float32)
@@ -142,16 +194,31 @@ def test_indices_never_leave_a_buffer(start):
     assert kept.tolist() == ([0, 1, 2, 3] if start < 0 else [60, 61, 62, 63])
 
 
+def code_size(function, *shape):
+    traced = jax.make_jaxpr(whole(function)(pl.pallas_call))(jax.ShapeDtypeStruct(shape, "float32"))
+    call = _compat.read_pallas_call(traced.eqns[-1])
+    return len(program.build([program.Stage(call, [0, 1])], 1, targets.AVX2).ir)
+
+
 def test_large_blocks_become_loops():
-    from qjax import _compat
-    from qjax.lowering.cpu import program, targets
+    small, large = (code_size(lambda x: jnp.exp(x @ x).sum(1), n, n) for n in (384, 6144))
+    assert large < 1.2 * small
 
-    def code_size(n):
-        traced = jax.make_jaxpr(whole(lambda x: jnp.exp(x @ x).sum(1))(pl.pallas_call))
-        call = _compat.read_pallas_call(traced(like(np.empty((n, n), "f"))).eqns[-1])
-        return len(program.build([program.Stage(call, [0, 1])], 1, targets.AVX2).ir)
 
-    assert code_size(6144) < 1.2 * code_size(384)
+STAGES = {
+    "pairwise": lambda x: jnp.tile(lax.slice(x, (0, 0), x.shape, (1, 2)) + x[:, 1::2], (1, 2)) / 2,
+    "stencil": lambda x: (x[:, 2:] + x[:, 1:-1] + x[:, :-2]) / 3,
+    "mirror": jax.jit(lambda x: (x + jnp.flip(x, 1)[:, ::-1][::-1]) / 2),
+    "butterfly": lambda x: (x + x.T.reshape(x.shape)) / 2,
+    "inner broadcast": lambda x: (x[1:] - x[:1]) / 2,
+}
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_code_is_linear_in_stages_that_read_a_value_twice(name):
+    few, many = (code_size(repeated(STAGES[name], count), 64, 256) for count in (20, 60))
+    assert many < 4.5 * few
+    assert_as_interpreted(whole(repeated(STAGES[name], 7)), normal(16, 32))
 
 
 def repeated(function, times):
@@ -237,7 +304,7 @@ def test_integer_operations_that_are_undefined_in_llvm_act_as_in_xla():
     [
         (lambda x, y: y.__setitem__(..., jnp.sort(x[...])), "`sort`"),
         (lambda x, y: y.__setitem__(..., x[jnp.arange(8)]), "indexes with an array"),
-        (lambda x, y: y.__setitem__(..., lax.map(jnp.sin, x[...])), "scans over an array"),
+        (lambda x, y: y.__setitem__(..., x[...].at[1].apply(jnp.sin)), "applies a function"),
         (lambda x, y: y.__setitem__(..., x[...].astype(jnp.complex64).real), "complex64"),
     ],
 )

@@ -229,3 +229,12 @@ def _cut(w):
 def test_bad_input_is_refused_with_its_mend(call, error, message):
     with pytest.raises(error, match=message):
         call(weights((N, K))[0])
+
+
+def test_float_activations_are_unrounded_whatever_the_options_say():
+    x, (w, dense) = normal(5, 64), weights((40, 64))
+    with qjax.options(activations="int8"):
+        assert qjax.testing.nmse(x @ w.T, x @ dense.T) > 1e-6
+        assert_close(qjax.qmatmul(x, w, activations="float"), x @ dense.T)
+        with qjax.options(activations="float"):
+            assert_close(x @ w.T, x @ dense.T)

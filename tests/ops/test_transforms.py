@@ -158,6 +158,27 @@ def test_vmap_over_as_many_tiles_as_there_are_matrices_is_refused(use, axis):
             jax.vmap(function, in_axes=axis)(stack)
 
 
+@pytest.mark.parametrize("axis", [1, 2, 3, -1, -2, -3])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_vmap_puts_no_axis_into_a_matrix_whatever_the_sizes(axis, wrap):
+    dense = normal(4, 64, 64)  # As many matrices as each has tiles.
+    one = qjax.quantize(dense[0], "q8_0")
+    for make in (lambda a: qjax.quantize(a, "q8_0")), (lambda _: {"unmapped": one.T}):
+        with pytest.raises(ValueError, match=f"QArray out_axes={axis}"):
+            wrap(jax.vmap(make, out_axes=axis))(dense)
+
+
+def test_vmap_puts_its_axis_among_a_stacks_leading_ones():
+    stack, dense = weights((4, 4, 64, 64))
+    for out_axes in (1, 1), (jax.tree.map(lambda _: 1, stack), 1):
+        w, _ = jax.vmap(lambda w: (w, X), out_axes=out_axes)(stack)
+        np.testing.assert_array_equal(qjax.dequantize(w), dense.swapaxes(0, 1))
+    w, _ = jax.vmap(lambda w: (w, X), out_axes=(0, -1))(stack)
+    np.testing.assert_array_equal(qjax.dequantize(w), dense)
+    with pytest.raises(ValueError, match="out_axes=-4"):
+        jax.vmap(lambda w: w, out_axes=-4)(stack)
+
+
 def test_vmap_over_a_later_leading_axis():
     stack, dense = weights((2, 3, N, K))
     assert_close(jax.vmap(lambda w: X @ w.mT, in_axes=1)(stack), X @ dense.swapaxes(0, 1).mT)

@@ -42,6 +42,44 @@ def test_nmse():
         nmse(np.ones((3, 1)), np.ones(3))
 
 
+@pytest.mark.parametrize("activations", ["float", "int8"])
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize("pruned", [1, 32])
+def test_rows_whose_codes_cancel_their_minimum_are_no_false_alarm(activations, m, pruned):
+    delta, (x, raw, _) = np.float16(0.01), operands("q4_1", m, 32, 256)
+    raw[:pruned] = list(delta.tobytes() + (-8 * delta).tobytes() + b"\x88" * 16) * 8
+    w = qjax.from_bytes(raw, "q4_1", shape=(32, 256))
+    y = qjax.qmatmul(x, w, activations=activations)
+    assert_parity(y, x, w, activations)
+    assert "row 0 of w" in failure(y.at[0, 0].set(0.001), x, w, activations)
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e4])
+def test_a_float16_result_may_round_to_the_ends_of_its_type(size):
+    x, _, dense = operands()
+    x *= size / np.std(x @ dense.T) * 5
+    with np.errstate(over="ignore"):
+        y = (x @ dense.T).astype(np.float16)
+    assert_parity(y, x, dense)
+    assert "y is not" in failure(-y, x, dense)
+
+
+@pytest.mark.parametrize("x_shape", [(64,), (5, 64), (2, 1, 5, 64), (3, 5, 64)])
+def test_stacks_broadcast_as_in_qmatmul(x_shape):
+    w, rng = random_qarray("q4_0", (3, 20, 64)), np.random.default_rng(0)
+    x, bias = (rng.standard_normal(shape, np.float32) for shape in (x_shape, (20,)))
+    y = np.array(qjax.qmatmul(x, w, bias=bias))
+    assert assert_parity(y, x, w, bias=bias) < 1e-10
+    y.reshape(-1, 20)[-1, 7] += 1
+    assert "2]:\nWorst" in (message := failure(y, x, w, bias=bias)) and "row 7 of w" in message
+
+
+def test_a_bias_for_each_example():
+    (x, _, dense), bias = operands(), np.float32([1, 2]).reshape(2, 1, 1)
+    x = x.reshape(2, 4, -1)
+    assert assert_parity(x @ dense.T + bias, x, dense, bias=bias) < 1e-10
+
+
 def test_a_right_product_passes():
     x, raw, w = operands()
     bias = np.arange(len(w), dtype=np.float32)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from qjax.formats import registry
-from qjax.formats.decode import decode_rows
+from qjax.formats.decode import decode_rows, offset_at, weight_at
 from qjax.formats.format import Format
 from qjax.formats.qarray import layout
 from qjax.formats.qarray.array import QArray, is_qarray
@@ -111,8 +111,15 @@ def dequantize(w: QArray | jax.Array | np.ndarray, dtype: DTypeLike = jnp.float3
     return jnp.asarray(w).astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(w: QArray, dtype: np.dtype[Any]) -> jax.Array:
-    tiles = decode_rows(w.format, materialize(w)._words).astype(dtype)
+def offsets(w: QArray) -> jax.Array:
+    """For each weight, the size of its zero point and minimum."""
+    return _dequantize(w, np.dtype(np.float32), offset_at)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _dequantize(
+    w: QArray, dtype: np.dtype[Any], value_at: Callable[..., jax.Array] = weight_at
+) -> jax.Array:
+    tiles = decode_rows(w.format, materialize(w)._words, value_at).astype(dtype)
     rows = jax.lax.collapse(tiles.swapaxes(-1, -2), -3, -1)
     return drop_padding_rows(w, rows, axis=-2)[..., : w.shape[-1]]

@@ -33,7 +33,10 @@ class Structure:
     spec: Spec = ()
 
     def serialize(self) -> bytes:
-        fields = vars(self) | {"format": self.format.name, "layout": LAYOUT_VERSION}
+        fields = vars(self) | {
+            "format": registry.stored_name(self.format),
+            "layout": LAYOUT_VERSION,
+        }
         return json.dumps(fields).encode()
 
     @classmethod

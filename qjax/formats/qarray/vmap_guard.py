@@ -1,7 +1,7 @@
 """Refuses a `vmap` that cuts through a matrix.
 
 Mapped over its tiles, a stack of L matrices has the leaves of one matrix of L tiles. No shape tells
-the two apart, but a batching rule is told the axis.
+the two apart, but a batching rule is told the axis, and vmap itself knows its `out_axes`.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,21 @@ def refuse_vmap_within_matrices(words: Any) -> None:
     """Raises when `words` are batched along a packed axis, now or once the trace is batched."""
     if isinstance(words, jax.core.Tracer):
         _guard_p.bind(words)  # The result is unused, so it costs nothing at run time.
+
+
+def refuse_vmap_into_matrices(leaves: Sequence[Any]) -> None:
+    """Raises if vmap has just put its axis into `leaves` at what is no leading axis of theirs."""
+    leading = getattr(leaves[0], "ndim", 0) - _MATRIX_AXES if leaves else 0
+    if leading < 1:
+        return
+    axes = _compat.vmap_out_axes(leaves) - {None}
+    # Counted from the end, the leaves have an axis more than the weights.
+    allowed = range(leading) if leading > 1 else (0, -1 - _MATRIX_AXES)
+    if len(axes) > 1 or not axes <= {*allowed}:
+        raise ValueError(
+            f"vmap cannot give a QArray out_axes={' and '.join(map(str, axes))}, since its rows "
+            "and columns are packed. Give one leading axis, counted from the front, such as 0."
+        )
 
 
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, int]:

@@ -7,10 +7,12 @@ which Python loops emit machine loops.
 
 # Imported for the rules that they register.
 from qjax.lowering.compiler import (  # noqa: F401
+    bits,
     byte_dot,
     control,
     dot,
     elementwise,
+    indexing,
     lookups,
     maths,
     matrix_dot,
@@ -18,4 +20,5 @@ from qjax.lowering.compiler import (  # noqa: F401
     reductions,
     refs,
     shapes,
+    special,
 )

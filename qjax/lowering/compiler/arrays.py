@@ -36,14 +36,14 @@ class Context:
       unroll: values of up to this many vectors become straight-line code.
       program_ids: the position in the grid.
       lane: the thread's place in its subgroup, where threads have one.
-      depths: how long a chain of recipes each value ends.
+      costs: of each value, as `fusion` counts them.
     """
 
     builder: Builder
     unroll: int
     program_ids: Position = ()
     lane: Index = 0
-    depths: dict["Array", int] = dataclasses.field(default_factory=dict, compare=False)
+    costs: dict["Array", Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def target(self) -> Target:
@@ -95,6 +95,7 @@ class Array:
       in_memory: a vector costs only a load.
       index: the value of an integer scalar, where its form or bounds are known.
       unrolled: however large it is, it is best computed by straight-line code.
+      pointwise: it asks its operands only for the position that it is asked for.
     """
 
     ctx: Context
@@ -104,6 +105,7 @@ class Array:
     in_memory: bool = False
     index: Index | None = None
     unrolled: bool = False
+    pointwise: bool = False
 
     def at(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
         """The `width` elements along `axis` from `position` on."""
@@ -126,9 +128,7 @@ class Array:
 
     def stored(self) -> "Array":
         """The same value, computed here and now."""
-        buffer = Buffer.allocate(self.ctx, self.shape, self.dtype)
-        buffer.assign(self)
-        return buffer.read()
+        return Buffer.holding(self).read()
 
 
 def moved(position: Position, axis: int, distance: Index) -> Position:
@@ -194,6 +194,12 @@ class Buffer:
     def allocate(cls, ctx: Context, shape: Shape, dtype: DType) -> "Buffer":
         pointer = ctx.builder.allocate(math.prod(shape) * dtype.itemsize)
         return cls(ctx, pointer, shape, dtype, row_major_strides(shape))
+
+    @classmethod
+    def holding(cls, value: Array) -> "Buffer":
+        buffer = cls.allocate(value.ctx, value.shape, value.dtype)
+        buffer.assign(value)
+        return buffer
 
     def _bytes_to(self, position: Position) -> Index:
         return (self.offset + indices.weighted_sum(position, self.strides)) * self.dtype.itemsize

@@ -106,17 +106,29 @@ def _counts_up(body: Any, carry: Any, result: Any) -> bool:
     )
 
 
+def _row(buffer: Buffer, number: indices.Index) -> Buffer:
+    offset = number * buffer.strides[0]
+    return Buffer(
+        buffer.ctx, buffer.pointer, buffer.shape[1:], buffer.dtype, buffer.strides[1:], offset
+    )
+
+
 @rule(jax_p.scan_p)
 def _scan(
-    site: Site, *operands: Any, jaxpr: Any, length: int, unroll: int, **_: Any
+    site: Site, *operands: Any, jaxpr: Any, length: int, unroll: int, reverse: bool, **_: Any
 ) -> list[Array]:
-    """A `fori_loop` with constant bounds."""
-    inner = [variable.aval.shape for variable in (*jaxpr.invars, *jaxpr.outvars)]
-    carries = _result_buffers(site)
-    if inner != [value.shape for value in (*operands, *carries)]:
-        raise Unsupported("it scans over an array; use fori_loop and index a ref")
-    constants = len(operands) - len(carries)
-    _assign(carries, operands[constants:])
+    """Also a `fori_loop` with constant bounds."""
+    # Constants and carries come first. What is scanned over has one more axis than in the body.
+    results = _result_buffers(site)
+    carries, stacked = _split_by_rank(results, jaxpr.outvars)
+    fixed, scanned = _split_by_rank(operands, jaxpr.invars)
+    if any(isinstance(value, Buffer) for value in scanned):
+        raise Unsupported("it scans over a ref; use fori_loop and index it")
+    if scanned or stacked:
+        site.check_memory()
+    scanned = [Buffer.holding(value) for value in scanned]
+    constants = len(fixed) - len(carries)
+    _assign(carries, fixed[constants:])
     first = operands[constants] if carries else None
     counted = (
         first is not None
@@ -125,8 +137,17 @@ def _scan(
         and _counts_up(jaxpr, jaxpr.invars[constants], jaxpr.outvars[0])
     )
     for trip in machine_loop(site.builder, length, int(unroll) or length, always=True):
-        values = _read(carries)
+        values, place = _read(carries), length - 1 + trip * -1 if reverse else trip
         if first and counted:  # Knowing the counter's range spares its uses their clamps.
             values[0] = from_index(site.ctx, first.index + trip, first.dtype)
-        _update(carries, evaluate(site.ctx, jaxpr, [*operands[:constants], *values]))
-    return _read(carries)
+        values += _read([_row(buffer, place) for buffer in scanned])
+        values = evaluate(site.ctx, jaxpr, [*operands[:constants], *values])
+        _assign([_row(buffer, place) for buffer in stacked], values[len(carries) :])
+        _update(carries, values[: len(carries)])
+    return _read(results)
+
+
+def _split_by_rank(values: Sequence[Any], inner: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The values that have the shape of their variable in the body, and the others."""
+    same = sum(value.shape == atom.aval.shape for value, atom in zip(values, inner, strict=True))
+    return list(values[:same]), list(values[same:])

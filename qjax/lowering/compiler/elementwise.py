@@ -33,7 +33,7 @@ def map_vectors(site: Site, function: Callable[..., Vector], *operands: Array) -
     def emit(position: Position, width: int, axis: int) -> Vector:
         return function(*[vector_of(operand, position, width, axis) for operand in operands])
 
-    return Array(site.ctx, site.shape, site.dtype, emit)
+    return Array(site.ctx, site.shape, site.dtype, emit, pointwise=True)
 
 
 def _instruction(name: str) -> Operation:
@@ -105,11 +105,15 @@ def _integer_sign(b: Builder, x: Vector) -> Vector:
 def _library(name: str) -> Operation:
     """A function of the C library that LLVM has no intrinsic for."""
 
-    def call(b: Builder, x: Vector) -> Vector:
-        kind, function = x.element, name + "f" * (x.element == "float")
-        b.module.add(f"declare {kind} @{function}({kind})")
-        lanes = [b.scalar(b.shuffle(x, [lane])) for lane in range(x.width)]
-        return b.assemble([b.pure(f"call {kind} @{function}({kind} {v})") for v in lanes], kind)
+    def call(b: Builder, *operands: Vector) -> Vector:
+        _, kind, width = operands[0]
+        function = f"{kind} @{name}{'f' * (kind == 'float')}"
+        b.module.add(f"declare {function}({', '.join([kind] * len(operands))})")
+        lanes = [
+            ", ".join(f"{kind} {b.scalar(b.shuffle(x, [lane]))}" for x in operands)
+            for lane in range(width)
+        ]
+        return b.assemble([b.pure(f"call {function}({arguments})") for arguments in lanes], kind)
 
     return call
 
@@ -119,11 +123,22 @@ _LIBRARY = {
     jax_p.exp_p: _intrinsic("exp"),
     jax_p.exp2_p: _intrinsic("exp2"),
     jax_p.log_p: _intrinsic("log"),
+    jax_p.log2_p: _intrinsic("log2"),
     jax_p.sin_p: _intrinsic("sin"),
     jax_p.cos_p: _intrinsic("cos"),
     jax_p.pow_p: _intrinsic("pow"),
     jax_p.tanh_p: _library("tanh"),
     jax_p.tan_p: _library("tan"),
+    jax_p.sinh_p: _library("sinh"),
+    jax_p.cosh_p: _library("cosh"),
+    jax_p.asin_p: _library("asin"),
+    jax_p.acos_p: _library("acos"),
+    jax_p.atan_p: _library("atan"),
+    jax_p.atan2_p: _library("atan2"),
+    jax_p.asinh_p: _library("asinh"),
+    jax_p.acosh_p: _library("acosh"),
+    jax_p.atanh_p: _library("atanh"),
+    jax_p.cbrt_p: _library("cbrt"),
     jax_p.erf_p: _library("erf"),
     jax_p.erfc_p: _library("erfc"),
     jax_p.log1p_p: _library("log1p"),
@@ -163,6 +178,7 @@ OPERATIONS: dict[Primitive, dict[str, Operation]] = {
     jax_p.or_p: {"su": _instruction("or")},
     jax_p.xor_p: {"su": _instruction("xor")},
     jax_p.sqrt_p: {"f": _intrinsic("sqrt")},
+    jax_p.fma_p: {"f": _intrinsic("fma")},
     jax_p.floor_p: {"f": _intrinsic("floor")},
     jax_p.ceil_p: {"f": _intrinsic("ceil")},
     **{primitive: {"f": operation} for primitive, operation in _LIBRARY.items()},
@@ -244,20 +260,6 @@ def _convert(site: Site, x: Array, **_: Any) -> Array:
     )
 
 
-@rule(jax_p.bitcast_convert_type_p)
-def _bitcast(site: Site, x: Array, **_: Any) -> Array:
-    if x.dtype.itemsize != site.dtype.itemsize:
-        raise Unsupported("it changes the width")
-    b, target = site.builder, site.target
-
-    def reinterpret(vector: Vector) -> Vector:
-        bits = numbers.to_memory(b, target, vector, x.dtype)
-        bits = b.cast("bitcast", bits, numbers.stored_element(site.dtype))
-        return numbers.from_memory(b, target, bits, site.dtype)
-
-    return map_vectors(site, reinterpret, x)
-
-
 @rule(jax_p.round_p)
 def _round(site: Site, x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
     name = "rint" if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN else "round"
@@ -276,6 +278,7 @@ def _select(site: Site, which: Array, *cases: Array) -> Array:
     return map_vectors(site, choose, which, *cases)
 
 
-@rule(jax_p.copy_p, jax_p.stop_gradient_p, jax_p.multiple_of_p, jax_p.pvary_p)
-def _identity(site: Site, x: Array, **_: Any) -> Array:
-    return x
+@rule(jax_p.copy_p, jax_p.device_put_p, jax_p.multiple_of_p, jax_p.name_p, jax_p.pvary_p)
+@rule(jax_p.optimization_barrier_p, jax_p.stage_p, jax_p.stop_gradient_p)
+def _identity(site: Site, *operands: Array, **_: Any) -> Array | Sequence[Array]:
+    return operands if site.primitive.multiple_results else operands[0]

@@ -119,6 +119,11 @@ class Builder:
         b = b if isinstance(b, Vector) else like(a, b)
         return a._replace(name=self.pure(f"{operation} {a}, {b.name}"))
 
+    def shift_to_nearest_even(self, bits: Vector, shift: int) -> Vector:
+        odd = self.binary("and", self.binary("lshr", bits, shift), 1)
+        raised = self.binary("add", self.binary("add", bits, odd), 2 ** (shift - 1) - 1)
+        return self.binary("lshr", raised, shift)
+
     def compare(self, predicate: str, a: Vector, b: Vector | float) -> Vector:
         kind = "fcmp" if a.element in _SUFFIXES else "icmp"
         return self.binary(f"{kind} {predicate}", a, b)._replace(element="i1")

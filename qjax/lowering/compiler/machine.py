@@ -11,6 +11,11 @@ from qjax._files.replace import replacing
 from qjax.lowering.compiler.target import Target
 
 
+def dump_folder() -> str | None:
+    """Where kernels are to be written. IR is not kept, so they then have to be made again."""
+    return os.environ.get("QJAX_DUMP_DIR")
+
+
 @dataclasses.dataclass(frozen=True)
 class Machine:
     """A processor, in LLVM's terms.
@@ -54,7 +59,7 @@ class Machine:
 
     def dump(self, name: str, ir: str) -> None:
         """Writes a kernel's IR and assembly to the folder that QJAX_DUMP_DIR names, if any."""
-        if not (folder := os.environ.get("QJAX_DUMP_DIR")):
+        if not (folder := dump_folder()):
             return
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)

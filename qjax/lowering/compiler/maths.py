@@ -1,5 +1,6 @@
 """Rules for functions that are written in terms of simpler primitives, and so stay vectorized."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -106,3 +107,12 @@ def _integer_power(site: Site, x: Array, *, y: int) -> Array:
         return square * x if exponent % 2 else square
 
     return inline(site.ctx, lambda x: power(x, y), x)
+
+
+@rule(jax_p.polynomial_p)
+def _polynomial(site: Site, x: Array, *coefficients: Array, **_: Any) -> Array:
+    def horner(x: jax.Array, *ascending: jax.Array) -> jax.Array:
+        total = functools.reduce(lambda total, term: total * x + term, reversed(ascending))
+        return jnp.broadcast_to(total, site.shape)
+
+    return inline(site.ctx, horner, x, *coefficients)

@@ -1,6 +1,6 @@
 """How each dtype lives in registers and in memory, and the conversions between dtypes.
 
-float16 and bfloat16 are float32 in registers, rounded after each operation. A bool is an i1 in
+Narrow floats are float32 in registers, rounded after each operation. A bool is an i1 in
 registers and a byte in memory.
 """
 
@@ -9,13 +9,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from qjax.lowering.compiler import float8
 from qjax.lowering.compiler.ir import Builder, Vector, like, splat
 from qjax.lowering.compiler.target import Target
 
 DType = np.dtype[Any]
 
-_HALVES = ("float16", "bfloat16")
-_FLOATS = {"float16": "float", "bfloat16": "float", "float32": "float", "float64": "double"}
+_NARROW = ("float16", "bfloat16", *float8.NAMES)
+_FLOATS = {**dict.fromkeys(_NARROW, "float"), "float32": "float", "float64": "double"}
 _INTEGERS = {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 ELEMENTS = {"bool": "i1", **_INTEGERS, **_FLOATS}
 
@@ -27,7 +28,7 @@ def element(dtype: DType) -> str:
 
 def stored_element(dtype: DType) -> str:
     """The LLVM type in memory."""
-    return f"i{8 * dtype.itemsize}" if dtype.name in ("bool", *_HALVES) else element(dtype)
+    return f"i{8 * dtype.itemsize}" if dtype.name in ("bool", *_NARROW) else element(dtype)
 
 
 def kind(dtype: DType) -> str:
@@ -38,6 +39,8 @@ def kind(dtype: DType) -> str:
 def from_memory(b: Builder, target: Target, stored: Vector, dtype: DType) -> Vector:
     if dtype.name == "bool":
         return b.compare("ne", stored, 0)
+    if dtype.name in float8.NAMES:
+        return float8.widen(b, stored, dtype)
     if dtype.name == "bfloat16" and target.converts_bfloat16:
         return b.cast("fpext", b.cast("bitcast", stored, "bfloat"), "float")
     if dtype.name == "bfloat16":
@@ -52,6 +55,8 @@ def from_memory(b: Builder, target: Target, stored: Vector, dtype: DType) -> Vec
 def to_memory(b: Builder, target: Target, value: Vector, dtype: DType) -> Vector:
     if dtype.name == "bool":
         return b.cast("zext", value, "i8")
+    if dtype.name in float8.NAMES:
+        return float8.narrow(b, value, dtype)
     if dtype.name == "bfloat16" and target.converts_bfloat16:
         return b.cast("bitcast", b.cast("fptrunc", value, "bfloat"), "i16")
     if dtype.name == "bfloat16":
@@ -59,7 +64,7 @@ def to_memory(b: Builder, target: Target, value: Vector, dtype: DType) -> Vector
         # A NaN keeps its top bits, and stays a NaN even if only the others were set.
         lost = b.cast("zext", b.compare("ne", b.binary("and", bits, 0xFFFF), 0), "i32")
         nan = b.binary("or", b.binary("lshr", bits, 16), lost)
-        rounded = _shift_to_nearest_even(b, bits, 16)
+        rounded = b.shift_to_nearest_even(bits, 16)
         return b.cast("trunc", b.select(b.compare("uno", value, 0), nan, rounded), "i16")
     if dtype.name != "float16":
         return value
@@ -70,16 +75,9 @@ def to_memory(b: Builder, target: Target, value: Vector, dtype: DType) -> Vector
 
 def round_to(b: Builder, target: Target, value: Vector, dtype: DType) -> Vector:
     """The result of float32 arithmetic, with only the precision that `dtype` has."""
-    if dtype.name not in _HALVES:
+    if dtype.name not in _NARROW:
         return value
     return from_memory(b, target, to_memory(b, target, value, dtype), dtype)
-
-
-def _shift_to_nearest_even(b: Builder, bits: Vector, shift: int) -> Vector:
-    odd = b.binary("and", b.binary("lshr", bits, shift), 1)
-    return b.binary(
-        "lshr", b.binary("add", b.binary("add", bits, odd), 2 ** (shift - 1) - 1), shift
-    )
 
 
 _EXPONENT_GAP = (127 - 15) << 23  # Between the exponent biases of float32 and float16.
@@ -103,7 +101,7 @@ def _widen_float16(b: Builder, bits: Vector) -> Vector:
 def _narrow_to_float16(b: Builder, value: Vector) -> Vector:
     magnitude = b.intrinsic("fabs", value)
     bits = b.cast("bitcast", magnitude, "i32")
-    normal = _shift_to_nearest_even(b, b.binary("sub", bits, _EXPONENT_GAP), 13)
+    normal = b.shift_to_nearest_even(b.binary("sub", bits, _EXPONENT_GAP), 13)
     normal = b.intrinsic("umin", normal, like(normal, 0x7C00))
     # The last bit of 0.5 is worth float16's smallest increment, so this sum does the rounding.
     subnormal = b.binary("and", b.cast("bitcast", b.binary("fadd", magnitude, 0.5), "i32"), 0x7FF)

@@ -1,4 +1,4 @@
-"""Rules for reductions."""
+"""Rules for reductions, and for running ones such as `cumsum`."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,10 +12,10 @@ from jax.extend.core import Primitive
 
 from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler import numbers
-from qjax.lowering.compiler.arrays import Array, Buffer, Position
+from qjax.lowering.compiler.arrays import Array, Buffer, Position, moved
 from qjax.lowering.compiler.elementwise import operation_for
 from qjax.lowering.compiler.ir import Builder, Variable, Vector, splat
-from qjax.lowering.compiler.loops import machine_loop_nest
+from qjax.lowering.compiler.loops import machine_loop, machine_loop_nest
 from qjax.lowering.compiler.rules import Site, inline, rule
 
 _COMBINERS = {
@@ -25,6 +25,13 @@ _COMBINERS = {
     jax_p.reduce_min_p: jax_p.min_p,
     jax_p.reduce_and_p: jax_p.and_p,
     jax_p.reduce_or_p: jax_p.or_p,
+    jax_p.reduce_xor_p: jax_p.xor_p,
+}
+_RUNNING = {
+    jax_p.cumsum_p: jax_p.add_p,
+    jax_p.cumprod_p: jax_p.mul_p,
+    jax_p.cummax_p: jax_p.max_p,
+    jax_p.cummin_p: jax_p.min_p,
 }
 _CHAINS = 4  # Independent partial results along a long row, to hide each operation's latency.
 
@@ -32,7 +39,7 @@ _CHAINS = 4  # Independent partial results along a long row, to hide each operat
 def _neutral(operation: Primitive, dtype: numbers.DType) -> float:
     if operation not in (jax_p.max_p, jax_p.min_p):
         # Adding -0.0 changes no float, so LLVM drops it.
-        return {jax_p.add_p: -0.0, jax_p.or_p: 0, jax_p.mul_p: 1, jax_p.and_p: -1}[operation]
+        return {jax_p.add_p: -0.0, jax_p.mul_p: 1, jax_p.and_p: -1}.get(operation, 0)
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if operation is jax_p.max_p else np.iinfo(dtype).max
     low, high = (0, 1) if dtype.kind == "b" else (-np.inf, np.inf)
@@ -93,3 +100,36 @@ def _position_of_extreme(site: Site, x: Array, *, axes: Sequence[int], index_dty
         return jnp.min(jnp.where(matches, positions, x.shape[axis]), axis)
 
     return inline(site.ctx, first_match, x)
+
+
+@rule(*_RUNNING)
+def _running(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
+    site.check_memory()
+    ctx, b, operation = site.ctx, site.builder, _RUNNING[site.primitive]
+    combine, size = functools.partial(operation_for(operation, x.dtype), b), x.shape[axis]
+    result = Buffer.allocate(ctx, site.shape, site.dtype)
+
+    def run_along(start: Position, width: int) -> None:
+        total = Variable(b, splat(_neutral(operation, x.dtype), numbers.element(x.dtype), width))
+        for trip in machine_loop(b, size):
+            position = moved(start, axis, size - 1 + trip * -1 if reverse else trip)
+            total.set(combine(total.get(), x.at(position, width)))
+            result.store(position, total.get())
+
+    starts = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    for start, width in ctx.machine_loop_over_vectors(starts):
+        run_along(start, width)
+    return result.read()
+
+
+@rule(jax_p.cumlogsumexp_p)
+def _running_logsumexp(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
+    def run(x: jax.Array) -> jax.Array:
+        rows = jnp.moveaxis(x, axis, 0)
+        start = jnp.full(rows.shape[1:], -jnp.inf, x.dtype)
+        _, totals = lax.scan(
+            lambda *pair: (jnp.logaddexp(*pair),) * 2, start, rows, reverse=reverse
+        )
+        return jnp.moveaxis(totals, 0, axis)
+
+    return inline(site.ctx, run, x)

@@ -11,14 +11,12 @@ import numpy as np
 from jax.extend import core, source_info_util
 
 from qjax import _compat
-from qjax.lowering.compiler import numbers
+from qjax.lowering.compiler import fusion, numbers
 from qjax.lowering.compiler.arrays import Array, Buffer, Context, Shape, full, row_major_strides
 from qjax.lowering.compiler.ir import Builder
 from qjax.lowering.compiler.target import Target
 
 Value = Array | Buffer
-
-_LONGEST_CHAIN = 80  # Recipes nest, and Python's stack is finite.
 
 
 class Unsupported(NotImplementedError):
@@ -72,6 +70,11 @@ class Site:
     def dtype(self) -> numbers.DType:
         return self.equation.outvars[0].aval.dtype  # type: ignore[attr-defined]
 
+    def check_memory(self) -> None:
+        """Raises unless a value can be indexed at run time, which takes memory."""
+        if not self.target.has_stack:
+            raise Unsupported(f"on {self.target.name} values stay in registers, and have no index")
+
 
 # rule(site, *operands, **parameters) gives the result, or a list of them.
 Rule = Callable[..., Any]
@@ -121,16 +124,10 @@ def evaluate(
         later = {values[ref].pointer for ref in pending}
         site = Site(ctx, equation, overwritten | later, sum(uses[v] for v in equation.outvars))
         operands = [read(atom) for atom in equation.invars]
+        arrays = [operand for operand in operands if isinstance(operand, Array)]
         for variable, result in zip(equation.outvars, _apply(site, operands), strict=True):
-            values[variable] = _kept_shallow(ctx, result, operands) if uses[variable] else result
+            values[variable] = fusion.kept_cheap(ctx, result, arrays) if uses[variable] else result
     return [read(atom) for atom in jaxpr.outvars]
-
-
-def _kept_shallow(ctx: Context, result: Array, operands: Sequence[Value]) -> Array:
-    """`result`, computed now if it ends too long a chain of recipes."""
-    depth = 1 + max((ctx.depths.get(x, 0) for x in operands if isinstance(x, Array)), default=0)
-    too_deep = ctx.depths.setdefault(result, depth) > _LONGEST_CHAIN
-    return result.stored() if too_deep and result.index is None else result
 
 
 def _apply(site: Site, operands: Sequence[Value]) -> Sequence[Any]:
@@ -165,4 +162,5 @@ def _check_parameters(site: Site, operands: Sequence[Value]) -> None:
 def inline(ctx: Context, function: Callable[..., jax.Array], *operands: Array) -> Array:
     """Compiles a JAX function of the operands: a rule written in terms of other primitives."""
     types = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in operands]
-    return evaluate(ctx, jax.make_jaxpr(function)(*types), operands)[0]
+    traced = _compat.in_plain_primitives(jax.make_jaxpr(function)(*types))
+    return evaluate(ctx, traced, operands)[0]

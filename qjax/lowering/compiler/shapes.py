@@ -1,10 +1,14 @@
 """Rules for primitives that move elements about. They only translate positions."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
 
 from qjax._compat import primitives as jax_p
 from qjax.lowering.compiler import index as indices
@@ -13,13 +17,14 @@ from qjax.lowering.compiler.arrays import (
     Array,
     Buffer,
     Position,
+    full,
     lane_by_lane,
     moved,
     row_major_strides,
 )
 from qjax.lowering.compiler.index import Index
 from qjax.lowering.compiler.ir import Vector, constant
-from qjax.lowering.compiler.rules import Site, rule
+from qjax.lowering.compiler.rules import Site, inline, rule
 
 
 def _view(site: Site, x: Array, emit: Callable[[Position, int, int], Vector]) -> Array:
@@ -130,6 +135,50 @@ def _split(site: Site, x: Array, *, sizes: Sequence[int], axis: int) -> list[Arr
 
     lengths = list(map(int, sizes))
     return list(map(part, itertools.accumulate(lengths, initial=0), lengths))
+
+
+@rule(jax_p.unstack_p)
+def _unstack(site: Site, x: Array, *, axis: int) -> list[Array]:
+    def part(number: int) -> Array:
+        def emit(position: Position, width: int, along: int) -> Vector:
+            own = (*position[:axis], number, *position[axis:])
+            return x.at(own, width, along + (along >= axis))
+
+        return _view(site, x, emit)
+
+    return [part(number) for number in range(x.shape[axis])]
+
+
+@rule(jax_p.tile_p)
+def _tile(site: Site, x: Array, *, reps: Sequence[int]) -> Array:
+    def repeat(x: jax.Array) -> jax.Array:
+        shape = [size for pair in zip(reps, x.shape, strict=True) for size in pair]
+        return lax.broadcast_in_dim(x, shape, range(1, len(shape), 2)).reshape(site.shape)
+
+    return inline(site.ctx, repeat, x)
+
+
+@rule(jax_p.pad_p)
+def _pad(site: Site, x: Array, filler: Array, *, padding_config: Any) -> Array:
+    result = Buffer.allocate(site.ctx, site.shape, site.dtype)
+    result.assign(_rearranged(site, filler, ()))
+    # Negative padding cuts elements off. Those that are left land in a strided view of the result.
+    firsts, counts, strides, offset = [], [], [], 0
+    for axis, (low, _, interior) in enumerate(np.array(padding_config).tolist()):
+        first = max(0, pl.cdiv(-low, interior + 1))
+        end = min(x.shape[axis], pl.cdiv(site.shape[axis] - low, interior + 1))
+        firsts.append(first)
+        counts.append(max(0, end - first))
+        strides.append(result.strides[axis] * (interior + 1))
+        offset += result.strides[axis] * (low + first * (interior + 1))
+    kept = dataclasses.replace(_strided(site, x, firsts, [1] * len(firsts)), shape=(*counts,))
+    dataclasses.replace(result, shape=kept.shape, strides=(*strides,), offset=offset).assign(kept)
+    return result.read()
+
+
+@rule(jax_p.empty_p, jax_p.empty2_p)
+def _empty(site: Site, **_: Any) -> Array:
+    return full(site.ctx, site.shape, site.dtype, 0)
 
 
 def _joined(site: Site, parts: Sequence[Array], axis: int) -> Array:

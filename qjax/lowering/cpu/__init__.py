@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 
 from qjax import _compat
-from qjax.lowering import row_lanes
+from qjax.lowering import decodes, row_lanes
 from qjax.lowering.backend import Device, Plan, withdrawal
 from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import machine, product, program, targets
@@ -33,7 +33,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
     if reason := obstacle(device) or withdrawal(device):
         return reason
     _compat.check_kernel_api()
-    return None
+    return decodes.obstacle(product.emit_decode, machine.host().target, problem.format)
 
 
 def describe_target() -> str:

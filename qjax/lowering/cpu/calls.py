@@ -1,14 +1,17 @@
 """A user's `pallas_call` as a compiled program."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.extend.core import JaxprEqn
 
 from qjax import _compat
 from qjax._compat import PallasCall
-from qjax.lowering.compiler.blocks import padded_shape
+from qjax.lowering.compiler.blocks import block_sizes, padded_shape
 from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, program
 
@@ -35,25 +38,36 @@ def _pad(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     return x if x.shape == tuple(shape) else lax.pad(x, x.dtype.type(0), edges)
 
 
+def _with_shared_buffers(call: PallasCall) -> PallasCall:
+    """An aliased input and output are one buffer, which must be whole blocks of both."""
+    inputs, outputs = list(call.inputs), list(call.outputs)
+    for source, output in call.aliases:
+        units = map(math.lcm, block_sizes(inputs[source]), block_sizes(outputs[output]))
+        sizes = zip(inputs[source].type.shape, units, strict=True)
+        shape = [max(1, pl.cdiv(size, unit)) * unit if unit else 0 for size, unit in sizes]
+        if padded_shape(inputs[source]) != padded_shape(outputs[output]):
+            shared = jax.ShapeDtypeStruct(shape, inputs[source].type.dtype)
+            inputs[source] = dataclasses.replace(inputs[source], type=shared)
+            outputs[output] = dataclasses.replace(outputs[output], type=shared)
+    return dataclasses.replace(call, inputs=(*inputs,), outputs=(*outputs,))
+
+
 def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> list[jax.Array]:
     """Traces the call. Operands with partial blocks at their edges are padded, by a copy."""
-    call = _compat.read_pallas_call(equation)
-    _check(call)
+    asked = _compat.read_pallas_call(equation)
+    _check(asked)
+    call, aliases = _with_shared_buffers(asked), dict(asked.aliases)
     arguments = [_pad(x, padded_shape(spec)) for x, spec in zip(operands, call.inputs, strict=True)]
-    # An aliased output starts as a copy, so that writing it cannot change what an input reads.
-    aliases = {}
+    slots = [*range(len(call.inputs) + len(call.outputs))]
     for source, output in call.aliases:
-        aliases[len(arguments)] = output
-        arguments.append(_pad(operands[source], padded_shape(call.outputs[output])))
-    slots = [*range(len(call.inputs)), *range(len(arguments), len(arguments) + len(call.outputs))]
+        slots[source] = len(call.inputs) + output
 
     moved = sum(spec.type.size * spec.type.dtype.itemsize for spec in (*call.inputs, *call.outputs))
     grain = 1 + _GRAIN_BYTES * grid.parallel_programs(call) // max(1, moved)
     stage = program.Stage(call, slots, grain=grain)
-    results = program.build([stage], program.available_threads(), target)(
-        *arguments, aliases=aliases
-    )
+    loaded = program.build([stage], program.available_threads(), target).load()
+    results = loaded(*arguments, aliases=aliases)
     return [
         lax.slice(result, (0,) * result.ndim, spec.type.shape)
-        for result, spec in zip(results, call.outputs, strict=True)
+        for result, spec in zip(results, asked.outputs, strict=True)
     ]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+from qjax import _compat
 from qjax._compat import BlockedOperand, PallasCall
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Buffer, Context
@@ -27,23 +28,46 @@ class Hints:
 
 
 def parallel_axes(call: PallasCall) -> list[int]:
-    """The grid axes along which programs write different blocks and share no scratch."""
+    """The grid axes along which programs share no scratch, and no block that either writes."""
 
-    def separates(axis: int, output: BlockedOperand) -> bool:
-        program_id = output.index_map.invars[axis]
-        sizes = zip(
-            output.index_map.outvars, padded_shape(output), block_sizes(output), strict=True
+    def separations(axis: int, operand: BlockedOperand) -> set[tuple[int, int]]:
+        """The operand's axes that this grid axis walks along, each with the size of its blocks."""
+        walk = zip(
+            operand.index_map.outvars, padded_shape(operand), block_sizes(operand), strict=True
         )
-        return any(
-            index is program_id and call.grid[axis] * block <= size for index, size, block in sizes
-        )
+        return {
+            (own_axis, block)
+            for own_axis, (index, size, block) in enumerate(walk)
+            if index is operand.index_map.invars[axis] and call.grid[axis] * block <= size
+        }
 
+    buffers = [[output] for output in call.outputs]
+    for source, output in call.aliases:
+        buffers[output] += [call.inputs[source]] * bool(_uses(call, source))
     return [
         axis
         for axis in range(len(call.grid))
-        if all(separates(axis, output) for output in call.outputs)
+        if all(set.intersection(*(separations(axis, view) for view in views)) for views in buffers)
         and (not call.scratch or axis in call.declared_parallel)
     ]
+
+
+def _uses(call: PallasCall, number: int) -> list[int]:
+    """The body's equations that are given its `number`th ref."""
+    ref = call.body.invars[number]
+    return [at for at, line in enumerate(call.body.eqns) if any(ref is x for x in line.invars)]
+
+
+def _inputs_to_keep(call: PallasCall) -> list[int]:
+    """The aliased inputs that a program may read after it has written their output."""
+    kept = []
+    for source, output in call.aliases:
+        until_last_read = _compat.written_refs(call.body)[
+            : 1 + max(_uses(call, source), default=-1)
+        ]
+        if any(call.body.invars[len(call.inputs) + output] in refs for refs in until_last_read):
+            kept.append(source)
+    return kept
 
 
 def parallel_programs(call: PallasCall) -> int:
@@ -60,7 +84,7 @@ def emit_function(
     """
     b = Builder(module)
     ctx = Context(b, hints.unroll)
-    pointers = [b.ordered(f"load ptr, ptr {b.offset('%buffers', 8 * slot)}") for slot in slots]
+    pointers = [b.pure(f"load ptr, ptr {b.offset('%buffers', 8 * slot)}") for slot in slots]
     parallel = parallel_axes(call)
     serial = [axis for axis in range(len(call.grid)) if axis not in parallel]
     with b.count("%begin", "%end") as counter:
@@ -74,6 +98,8 @@ def emit_function(
                 block_of(at, operand, pointers[number], hints.prefetch.get(number, 0))
                 for number, operand in enumerate((*call.inputs, *call.outputs))
             ]
+            for number in _inputs_to_keep(call):  # An input is as it was when its program began.
+                blocks[number] = Buffer.holding(blocks[number].read())
             # A kernel does not see the axes that vmap has added to its grid.
             seen = tuple(ids[axis] for axis in sorted(ids) if axis not in call.mapped_axes)
             evaluate(dataclasses.replace(ctx, program_ids=seen), call.body, [*blocks, *scratch])

@@ -10,10 +10,13 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 
 from qjax import _compat
-from qjax.formats.qarray.layout import TILE
-from qjax.lowering import blame
+from qjax.formats.format import Format
+from qjax.formats.qarray.layout import TILE, word_types
+from qjax.lowering import decodes
+from qjax.lowering.compiler.machine import dump_folder
 from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, program
+from qjax.pallas import unpack
 from qjax.pallas.in_loops import Kernels, Runner
 from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Problem
@@ -22,22 +25,34 @@ _UNROLL = 128  # Enough for all that a step does to a tile of sums.
 _PREFETCH_WEIGHTS = 512  # How far ahead along each row of a tile.
 _GRAIN = 1 << 16  # Multiply-adds that take about as long as handing them to another thread.
 
-_programs: dict[tuple[Problem, Tiling, int, Target], program.Program] = {}
+_programs: dict[tuple[Problem, Tiling, int, Target], program.Loaded] = {}
 
 
 def runner(problem: Problem, tiling: Tiling, threads: int, target: Target) -> Runner:
     """Compiles the product's kernels, the first time that they are asked for, and calls them."""
 
     def run(kernels: Kernels, *operands: Any) -> jax.Array:
-        if (key := (problem, tiling, threads, target)) not in _programs:
+        if (key := (problem, tiling, threads, target)) not in _programs or dump_folder():
             types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
             with jax.enable_x64(False):
-                jaxpr = jax.make_jaxpr(functools.partial(kernels, pl.pallas_call))(*types).jaxpr
-            with blame.jax_unless_declared(problem.format):
-                _programs[key] = program.build(_stages(problem, tiling, jaxpr), threads, target)
+                traced = jax.make_jaxpr(functools.partial(kernels, pl.pallas_call))(*types)
+                jaxpr = _compat.in_plain_primitives(traced).jaxpr
+            with decodes.blaming_jax(problem.format):
+                _programs[key] = program.build(
+                    _stages(problem, tiling, jaxpr), threads, target
+                ).load()
         return _programs[key](*jax.tree.leaves(operands))[-1]
 
     return run
+
+
+def emit_decode(target: Target, format: Format) -> None:
+    """Emits a kernel that has all of a format's decode, and throws it away."""
+    words = word_types(format, (TILE, format.block_size))
+    with jax.enable_x64(False):
+        traced = jax.make_jaxpr(functools.partial(unpack.first_quad, format, pl.pallas_call))(words)
+        call = _compat.read_pallas_call(_compat.in_plain_primitives(traced).eqns[-1])
+    program.build([program.Stage(call, range(len(words) + 1))], 1, target)
 
 
 def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr) -> list[program.Stage]:

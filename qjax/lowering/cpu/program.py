@@ -38,10 +38,21 @@ class Program:
     ir: str
     results: tuple[jax.ShapeDtypeStruct, ...]
 
-    def __call__(self, *operands: jax.Array, aliases: dict[int, int] | None = None) -> Any:
+    def load(self) -> "Loaded":
         name = runtime.register(self.ir)
         machine.host().dump(name, self.ir)
-        call = jax.ffi.ffi_call(name, self.results, input_output_aliases=aliases)
+        return Loaded(name, self.results)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """A program that is an FFI target, and so has no more need of its IR."""
+
+    name: str
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+    def __call__(self, *operands: jax.Array, aliases: dict[int, int] | None = None) -> Any:
+        call = jax.ffi.ffi_call(self.name, self.results, input_output_aliases=aliases)
         return call(*operands)[:-1]
 
 

@@ -13,21 +13,23 @@ import jax
 from qjax import _compat
 from qjax.formats.format import Format
 from qjax.formats.qarray.layout import TILE, Words, word_types
-from qjax.lowering import blame, hardware
+from qjax.lowering import decodes, hardware
 from qjax.lowering.backend import Device, Plan, Withdrawn, withdrawal
-from qjax.lowering.compiler.rules import Unsupported
+from qjax.lowering.compiler.machine import dump_folder
 from qjax.lowering.gpu import cuda, first_use, product, rocm, targets
-from qjax.lowering.gpu.kernel import kernel_of
+from qjax.lowering.gpu.kernel import Compiled, kernel_of
 from qjax.lowering.gpu.targets import Card
 from qjax.pallas import unpack
 from qjax.pallas.problem import Config, Problem
 
-_LAUNCHES = {"cuda": cuda.launch, "rocm": rocm.launch}
+_VENDORS: dict[str, Any] = {"cuda": cuda, "rocm": rocm}
+
+_compiled: dict[Any, Compiled] = {}
 
 
 def card_of(device: Device) -> Card | None:
     """None unless it is a GPU that code can be made for."""
-    return targets.card_for(hardware.architecture(device)) if device.platform in _LAUNCHES else None
+    return targets.card_for(hardware.architecture(device)) if device.platform in _VENDORS else None
 
 
 def _served(device: Device) -> Card:
@@ -36,23 +38,14 @@ def _served(device: Device) -> Card:
     return card
 
 
-@functools.cache
-def _beyond_the_compiler(format: Format, card: Card) -> str | None:
-    """What keeps a format's decode from being compiled, if anything."""
+def _emit_decode(card: Card, format: Format) -> None:
     config = Config(subgroup_size=card.subgroup_sizes[0])
     words = word_types(format, (TILE, format.block_size))
-    try:
-        with blame.jax_unless_declared(format):
-            kernel_of("trial", card, config, unpack.first_quad, (format,), (words,))
-    except Unsupported as error:
-        return f"{format.name}'s decode uses `{error.primitive}`, at {error.line}: {error.args[0]}"
-    except ValueError as error:
-        return f"{format.name}'s decode is not fit for a kernel ({error})"
-    return None
+    kernel_of("trial", card, config, unpack.first_quad, (format,), (words,))
 
 
 def refusal(problem: Problem, device: Device) -> str | None:
-    if device.platform not in _LAUNCHES:
+    if device.platform not in _VENDORS:
         return f"it needs a CUDA or ROCm GPU, not {device.platform}"
     if device.exporting:
         return "exported programs hold only plain StableHLO"
@@ -69,7 +62,7 @@ def refusal(problem: Problem, device: Device) -> str | None:
     if reason := withdrawal(device) or (device.platform == "rocm" and rocm.obstacle(card, device)):
         return reason
     _compat.check_kernel_api()
-    return _beyond_the_compiler(problem.format, card)
+    return decodes.obstacle(_emit_decode, card, problem.format)
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:
@@ -94,14 +87,19 @@ def _launched(
     ids: jax.Array,
     words: Words,
 ) -> jax.Array:
-    card = _served(device)
+    card, vendor = _served(device), _VENDORS[device.platform]
 
     def call(label: str, function: Callable[..., jax.Array], static: Any, operands: Any) -> Any:
-        kernel = kernel_of(label, card, config, function, static, operands)
-        kernel.machine.dump(kernel.name, kernel.ir)
-        return _LAUNCHES[device.platform](kernel, *jax.tree.leaves(operands))
+        leaves, structure = jax.tree.flatten(operands)
+        types = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
+        key = label, card, config, function, static, structure, types
+        if key not in _compiled or dump_folder():
+            kernel = kernel_of(label, card, config, function, static, operands)
+            kernel.machine.dump(kernel.name, kernel.ir)
+            _compiled[key] = vendor.compiled(kernel)
+        return vendor.launch(_compiled[key], *leaves)
 
-    with jax.enable_x64(False), blame.jax_unless_declared(problem.format):
+    with jax.enable_x64(False), decodes.blaming_jax(problem.format):
         return product.run(problem, card, config, call, x, ids, words)
 
 

@@ -37,6 +37,20 @@ class Kernel:
     threads: int
     result: jax.ShapeDtypeStruct
 
+    def with_code(self, code: Any) -> "Compiled":
+        return Compiled(self.name, code, self.programs, self.threads, self.result)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """What a launch takes. `code` is what the vendor's driver loads."""
+
+    name: str
+    code: Any
+    programs: int
+    threads: int
+    result: jax.ShapeDtypeStruct
+
 
 def _place(b: Builder, call: str, sizes: Sequence[int]) -> tuple[indices.Index, Position]:
     """The number that `call` gives, and its position in `sizes`."""
@@ -84,25 +98,6 @@ def _emit(label: str, call: PallasCall, card: Card, config: Config) -> Kernel:
     return Kernel(name, ir, machine, math.prod(programs), math.prod(threads), output.type)
 
 
-@functools.cache
-def _kernel(
-    label: str,
-    card: Card,
-    config: Config,
-    function: Callable[..., jax.Array],
-    static: tuple[Any, ...],
-    structure: Any,
-    types: tuple[jax.ShapeDtypeStruct, ...],
-) -> Kernel:
-    with jax.enable_x64(False):
-        traced = jax.make_jaxpr(functools.partial(function, *static, pl.pallas_call))(
-            *structure.unflatten(types)
-        )
-    (equation,) = traced.eqns
-    assert equation.invars == traced.jaxpr.invars
-    return _emit(label, _compat.read_pallas_call(equation), card, config)
-
-
 def kernel_of(
     label: str,
     card: Card,
@@ -112,6 +107,9 @@ def kernel_of(
     operands: tuple[Any, ...],
 ) -> Kernel:
     """The kernel of `function(*static, launch, *operands)`, which launches one on their leaves."""
-    leaves, structure = jax.tree.flatten(operands)
-    types = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
-    return _kernel(label, card, config, function, static, structure, types)
+    with jax.enable_x64(False):
+        traced = jax.make_jaxpr(functools.partial(function, *static, pl.pallas_call))(*operands)
+        traced = _compat.in_plain_primitives(traced)
+    (equation,) = traced.eqns
+    assert equation.invars == traced.jaxpr.invars
+    return _emit(label, _compat.read_pallas_call(equation), card, config)

@@ -16,7 +16,7 @@ from qjax import _compat
 from qjax.lowering.backend import Device
 from qjax.lowering.compiler.machine import Machine
 from qjax.lowering.cpu import machine, runtime, xla_ffi
-from qjax.lowering.gpu.kernel import Kernel
+from qjax.lowering.gpu.kernel import Compiled, Kernel
 from qjax.lowering.gpu.targets import Card
 
 _HIP_VERSIONS = range(6, 16)
@@ -49,7 +49,6 @@ def _linker() -> str:
     )
 
 
-@functools.cache
 def _linked(linker: str, gpu: Machine, ir: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
@@ -64,8 +63,17 @@ def _linked(linker: str, gpu: Machine, ir: str) -> bytes:
         return linked.read_bytes()
 
 
+@functools.cache
+def _check_linker(linker: str, card: Card) -> None:
+    _linked(linker, card.machine(card.subgroup_sizes[0]), card.vendor.preamble)
+
+
 def code_object(kernel: Kernel) -> bytes:
     return _linked(_linker(), kernel.machine, kernel.ir)
+
+
+def compiled(kernel: Kernel) -> Compiled:
+    return kernel.with_code(code_object(kernel))
 
 
 def _hip() -> ctypes.CDLL | None:
@@ -83,7 +91,7 @@ def obstacle(card: Card, device: Device) -> str | None:
     if device.local and not _hip():
         return "it needs HIP 6 or later, and this process has loaded no such libamdhip64"
     try:
-        _linked(_linker(), card.machine(card.subgroup_sizes[0]), card.vendor.preamble)
+        _check_linker(_linker(), card)
     except LinkError as error:
         return str(error)
     return None
@@ -93,8 +101,8 @@ def _pointer(to: Any) -> str:
     return f"inttoptr (i64 {ctypes.cast(to, ctypes.c_void_p).value} to ptr)"
 
 
-def _register(kernel: Kernel, code: bytes, buffers: int, hip: ctypes.CDLL) -> None:
-    image = ctypes.create_string_buffer(code)
+def _register(kernel: Compiled, buffers: int, hip: ctypes.CDLL) -> None:
+    image = ctypes.create_string_buffer(kernel.code)
     ir = xla_ffi.handler_ir(
         Path(__file__).with_name("launch.ll"),
         name=kernel.name,
@@ -114,9 +122,8 @@ def _register(kernel: Kernel, code: bytes, buffers: int, hip: ctypes.CDLL) -> No
     _images[kernel.name] = image
 
 
-def launch(kernel: Kernel, *operands: jax.Array) -> jax.Array:
-    code = code_object(kernel)
+def launch(kernel: Compiled, *operands: jax.Array) -> jax.Array:
     with _lock:
         if kernel.name not in _images and (hip := _hip()):  # Without it, this is only lowered.
-            _register(kernel, code, len(operands) + 1, hip)
+            _register(kernel, len(operands) + 1, hip)
     return jax.ffi.ffi_call(kernel.name, kernel.result)(*operands)

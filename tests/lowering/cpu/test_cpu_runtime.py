@@ -15,6 +15,7 @@ from jax import lax
 import qjax
 from qjax.lowering.cpu import machine, object_cache, runtime, xla_ffi
 from qjax.testing import assert_parity, random_qarray
+from tests.operands import output_of, start_python
 
 
 def normal(*shape, seed=0):
@@ -159,3 +160,46 @@ for size in range(8, 8 * 40, 8):
 def test_kernels_load_after_gigabytes_of_weights_have_moved_free_memory_away():
     result = subprocess.run([sys.executable, "-c", _LOAD_FAR_APART], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_ir_is_freed_once_it_is_compiled():
+    code = """
+import tracemalloc, gc, jax, numpy as np, qjax
+from tests.backends import H100, described
+w = qjax.from_bytes(bytes(64 * 144), "q4_k", shape=(64, 256))
+def lower(m):
+    x = np.ones((m, 256), np.float32)
+    jax.jit(qjax.qmatmul).lower(x, w)
+    with described(H100):
+        jax.jit(qjax.qmatmul).trace(x, w).lower(lowering_platforms=("cuda",))
+lower(1)
+tracemalloc.start()
+lower(2)
+jax.clear_caches(), gc.collect()
+kept = [t for t in tracemalloc.take_snapshot().traces if t.size > 20_000]
+makers = [trace.traceback[0].filename for trace in kept]
+print([name for name in makers if name.endswith(("/program.py", "/kernel.py", "/ir.py"))])
+"""
+    assert output_of(start_python("-c", code)).endswith("[]\n")
+
+
+def test_a_serialized_executable_does_not_load_in_another_process(tmp_path):
+    start = f"""
+import pickle, pathlib, jax, numpy as np, pytest, qjax
+from jax.experimental import serialize_executable as executables
+operands = np.ones((1, 64), np.float32), qjax.quantize(np.ones((16, 64), np.float32), "q8_0")
+path = pathlib.Path({str(tmp_path / "executables")!r})
+"""
+    save = """
+functions = [jax.jit(lambda x, w, b=b: qjax.qmatmul(x, w, backend=b)) for b in ("cpu", "xla")]
+compiled = [function.lower(*operands).compile() for function in functions]
+path.write_bytes(pickle.dumps([executables.serialize(each) for each in compiled]))
+"""
+    load = """
+with_kernel, plain = pickle.loads(path.read_bytes())
+np.testing.assert_allclose(executables.deserialize_and_load(*plain)(*operands), 64, rtol=1e-3)
+with pytest.raises(jax.errors.JaxRuntimeError, match="qjax_"):
+    executables.deserialize_and_load(*with_kernel)(*operands)
+"""
+    for code in save, load:
+        output_of(start_python("-c", start + code))

@@ -4,6 +4,7 @@ The assembly must hold the instructions. For x86 extensions that this CPU may la
 is checked with each intrinsic written out in plain IR. test_arm.py runs Arm's code.
 """
 
+import contextlib
 import dataclasses
 import platform
 import re
@@ -45,6 +46,16 @@ def _all_of_llvm():
     machine.host()
 
 
+@contextlib.contextmanager
+def compiled_to(name):
+    """Has every product call the FFI target `name`, and leaves no trace in the cache."""
+    with (
+        mock.patch.dict(product._programs, clear=True),
+        mock.patch.object(runtime, "register", return_value=name) as register,
+    ):
+        yield register
+
+
 class Product:
     """A small product, compiled with a target's default config."""
 
@@ -71,7 +82,7 @@ class Product:
         return in_loops.multiply(self.problem, self.tiling, runner, *operands)
 
     def ir(self):
-        with mock.patch.object(runtime, "register", return_value="unused") as register:
+        with compiled_to("unused") as register:
             jax.eval_shape(self.multiply, self.x)
         return register.call_args.args[0]
 
@@ -174,7 +185,7 @@ def test_x86_arithmetic_with_plain_ir_for_the_intrinsics(target, case):
             ir = ir.replace(f"@{intrinsic}(", f"@{role}(") + f"\ndefine internal {definition}"
     assert "llvm.x86" not in ir
     name = runtime.register(ir)
-    with mock.patch.object(runtime, "register", return_value=name):
+    with compiled_to(name):
         small.check()
 
 

@@ -508,7 +508,7 @@ def test_a_format_of_ones_own(kind, device):
 def test_a_decode_beyond_the_compiler_runs_on_xla(levels, formula, reason):
     w, codes, d = declared(scaled, levels=levels)
     x = normal(2, 96)
-    with emulated(H100):
+    with emulated(H100), pytest.warns(UserWarning, match="slower xla"):
         assert re.search(reason, qjax.explain(x, w).others["gpu"])
         assert_close(qjax.qmatmul(x, w), x @ (formula(np.float64(codes)) * d).T, DEFAULT)
 
