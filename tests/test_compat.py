@@ -169,10 +169,9 @@ with pytest.raises(NotImplementedError, match="Batching rule"):
 
 def test_a_vmap_whose_out_axes_cannot_be_read_gets_a_warning():
     checks = """
-vmap = jax.vmap
-jax.vmap = lambda *args, **options: vmap(*args, **options)
+jax.vmap = lambda function, vmap=jax.vmap: vmap(function)
 _compat._vmap_code.cache_clear()
-with pytest.warns(UserWarning, match="only out_axes=0"):
+with pytest.warns(UserWarning, match="only the axis 0"):
     jax.vmap(lambda _: W)(X)
 """
     run("", checks)

@@ -179,6 +179,14 @@ def test_vmap_puts_its_axis_among_a_stacks_leading_ones():
         jax.vmap(lambda w: w, out_axes=-4)(stack)
 
 
+@pytest.mark.parametrize("axis", [-1, -2, -3, -4])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_vmap_takes_no_axis_counted_from_the_end(axis, wrap):
+    stack, _ = weights((4, 4, N, K))
+    with pytest.raises(ValueError, match=r"from the front|inconsistent sizes"):
+        wrap(jax.vmap(wrap(lambda w: X @ w.mT), in_axes=axis))(stack)
+
+
 def test_vmap_over_a_later_leading_axis():
     stack, dense = weights((2, 3, N, K))
     assert_close(jax.vmap(lambda w: X @ w.mT, in_axes=1)(stack), X @ dense.swapaxes(0, 1).mT)

@@ -15,7 +15,7 @@ from qjax.formats.qarray import views
 from qjax.formats.qarray.indices import as_indices
 from qjax.formats.qarray.layout import LAYOUT_VERSION, TILE, Words, tiles_for
 from qjax.formats.qarray.structure import Structure
-from qjax.formats.qarray.vmap_guard import refuse_vmap_into_matrices
+from qjax.formats.qarray.vmap_guard import refuse_misread_vmap_axes
 
 ViewIndex = jax.Array | np.ndarray
 _State = tuple[bytes, dict[str, jax.Array], ViewIndex | None]
@@ -186,7 +186,7 @@ class QArray:
 
     @classmethod
     def tree_unflatten(cls, structure: Structure, leaves: Iterable[Any]) -> "QArray":
-        refuse_vmap_into_matrices(leaves := list(leaves))
+        refuse_misread_vmap_axes(leaves := list(leaves))
         leaves = [_without_stale_mesh(leaf) for leaf in leaves]
         for leaf in leaves:
             if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact):

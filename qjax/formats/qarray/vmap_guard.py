@@ -1,7 +1,7 @@
 """Refuses a `vmap` that cuts through a matrix.
 
 Mapped over its tiles, a stack of L matrices has the leaves of one matrix of L tiles. No shape tells
-the two apart, but a batching rule is told the axis, and vmap itself knows its `out_axes`.
+the two apart, but a batching rule is told the axis, and vmap knows those that it was given.
 """
 
 from collections.abc import Sequence
@@ -24,13 +24,18 @@ def refuse_vmap_within_matrices(words: Any) -> None:
         _guard_p.bind(words)  # The result is unused, so it costs nothing at run time.
 
 
-def refuse_vmap_into_matrices(leaves: Sequence[Any]) -> None:
-    """Raises if vmap has just put its axis into `leaves` at what is no leading axis of theirs."""
+def refuse_misread_vmap_axes(leaves: Sequence[Any]) -> None:
+    """Raises if vmap has just taken or added an axis that is another in the weights than here."""
     leading = getattr(leaves[0], "ndim", 0) - _MATRIX_AXES if leaves else 0
     if leading < 1:
         return
-    axes = _compat.vmap_out_axes(leaves) - {None}
     # Counted from the end, the leaves have an axis more than the weights.
+    if misread := _compat.vmap_in_axes(leaves) & {*range(-leading - _MATRIX_AXES, 0)}:
+        raise ValueError(
+            f"vmap cannot take in_axes={misread.pop()} of a QArray, since its rows and columns are "
+            "packed. Count the axis from the front."
+        )
+    axes = _compat.vmap_out_axes(leaves) - {None}
     allowed = range(leading) if leading > 1 else (0, -1 - _MATRIX_AXES)
     if len(axes) > 1 or not axes <= {*allowed}:
         raise ValueError(
