@@ -143,7 +143,7 @@ def _with_scale(
     conversion: convert.Conversion, model: Model
 ) -> tuple[convert.Conversion, dict[str, save.Planned]]:
     """An NVFP4 matrix gets a scale, on top of any that it has, where llama.cpp applies one."""
-    name = recipes.scale_name(conversion.entry.name)
+    name = recipes.scale_name(conversion.entry.name, model.metadata)
     if name is None or tensor_types.name_of(conversion.type_id) != "nvfp4":
         return conversion, {}
     scales = convert.nvfp4_scales(conversion.entry)

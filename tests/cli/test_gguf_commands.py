@@ -74,6 +74,10 @@ def test_quantize_falls_back_copies_the_rest_and_reports_errors(capsys):
     assert f"{before:.2f} MB -> {after:.2f} MB" in output
 
 
+def of_architecture(name):
+    return [("general.architecture", struct.pack("<I", 8) + string(name))]
+
+
 def converted(tensors, *options, metadata=()):
     with open("m.gguf", "wb") as file:
         file.write(build(tensors, metadata))
@@ -138,7 +142,7 @@ def test_tensor_format_reaches_other_tensors_only_if_it_names_no_weight():
 @pytest.mark.parametrize(("architecture", "type"), [("llama", Type.Q8_0), ("xing4_0", Type.F32)])
 def test_what_is_kept_may_depend_on_the_architecture(architecture, type):
     names = ["blk.0.hc_attn_fn.weight", "a.blk.0.conv_dw.weight", "up.weight"]
-    metadata = [("general.architecture", struct.pack("<I", 8) + string(architecture))]
+    metadata = of_architecture(architecture)
     tensors = converted(
         [tensor(n, normal(4, 32)) for n in names], "--format=q8_0", metadata=metadata
     )
@@ -153,7 +157,8 @@ def test_nvfp4_gets_scales_where_llama_cpp_applies_them_and_a_warning_elsewhere(
         "token_embd": normal(16, 64) / 2000,
     }
     tensors = [tensor(f"{name}.weight", values) for name, values in weights.items()]
-    result = converted([*tensors, tensor("blk.0.attn_q.scale", np.float32([3]))], "--format=nvfp4")
+    tensors.append(tensor("blk.0.attn_q.scale", np.float32([3])))
+    result = converted(tensors, "--format=nvfp4", metadata=of_architecture("llama"))
     for name, earlier in ("blk.0.ffn_up_exps", 1), ("blk.0.attn_q", 3):
         exact = np.float64(weights[name]).reshape(-1, 16, 64) * earlier
         back = gguf.dequantize(result[f"{name}.weight"].data, Type.NVFP4).reshape(exact.shape)
@@ -162,6 +167,19 @@ def test_nvfp4_gets_scales_where_llama_cpp_applies_them_and_a_warning_elsewhere(
     assert "token_embd.scale" not in result
     [warning] = capsys.readouterr().err.splitlines()
     assert re.search(r"token_embd.weight is \S+ times nvfp4's usual", warning)
+
+
+def test_nvfp4_gets_no_scale_that_llama_cpp_might_ignore(capsys):
+    tensors = [tensor("blk.0.ffn_up.weight", normal(16, 64) / 2000)]
+    result = converted(tensors, "--format=nvfp4", metadata=of_architecture("phi3"))
+    assert list(result) == ["blk.0.ffn_up.weight"] and "nvfp4's usual" in capsys.readouterr().err
+
+
+def test_a_mix_for_a_model_with_a_count_of_heads_for_each_layer():
+    metadata = {"general.architecture": "llama", "llama.attention.head_count_kv": np.uint32([2, 4])}
+    qjax.save_gguf("m.gguf", {"blk.0.attn_q.weight": normal(16, 256)}, metadata)
+    assert main(["quantize", "m.gguf", "o.gguf", "--format=q4_k_m"]) == 0
+    assert read("o.gguf")["blk.0.attn_q.weight"].tensor_type == Type.Q4_K
 
 
 @pytest.mark.parametrize(("size", "warns"), [(1, False), (1e-7, True), (1e-30, True)])

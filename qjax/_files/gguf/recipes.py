@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.header import Entry
 
@@ -49,10 +51,9 @@ _AT_EIGHT_BITS = {  # In any mix.
 _LAYERS_OF_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
 _VALUES = re.compile(r"attn_(v|qkv|qkv_gate|kv_b)\.weight")
-_SCALED = re.compile(
-    r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ffn_(gate|up|down)(_shexp|_exps)?"
-    r"|ffn_gate_up_exps|ssm_(in|out|alpha|beta)|nextn\.(eh_proj|shared_head_head)))\.weight"
-)
+# llama.cpp loads a scale for any model, but whether it is applied varies with model and version.
+_SCALING_ARCHITECTURES = "llama", "qwen3", "qwen3moe"
+_SCALED = re.compile(r"(output|blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down)(_exps)?))\.weight")
 
 
 def is_matrix(entry: Entry) -> bool:
@@ -72,21 +73,23 @@ def is_embedding(name: str) -> bool:
     return name in ("token_embd.weight", "per_layer_token_embd.weight")
 
 
-def scale_name(name: str) -> str | None:
-    """The tensor by which llama.cpp scales this one's products. It refuses a file with others."""
-    return name.removesuffix("weight") + "scale" if _SCALED.fullmatch(name) else None
+def scale_name(name: str, metadata: Mapping[str, Any]) -> str | None:
+    """The tensor by which llama.cpp is sure to scale this one's products."""
+    is_scaled = _architecture(metadata) in _SCALING_ARCHITECTURES and _SCALED.fullmatch(name)
+    return name.removesuffix("weight") + "scale" if is_scaled else None
 
 
 def formats_of_mix(mix: str, names: Iterable[str], metadata: Mapping[str, Any]) -> dict[str, str]:
     """The format of each of a model's tensors, before any fallback."""
     architecture, names = _architecture(metadata), sorted(names, key=_layer_of)
 
-    def count(key: str) -> Any:
-        return metadata.get(f"{architecture}.{key}", 0)
+    def count(key: str) -> int:
+        """The first layer's, where each has its own."""
+        return int(np.ravel(metadata.get(f"{architecture}.{key}", 0))[0])
 
-    layers = int(count("block_count")) or 1 + max(map(_layer_of, names))
+    layers = count("block_count") or 1 + max(map(_layer_of, names))
     values = sum(bool(_VALUES.search(name)) for name in names)
-    experts, tied = int(count("expert_count")), "output.weight" not in names
+    experts, tied = count("expert_count"), "output.weight" not in names
     is_65b = architecture == "llama" and count("attention.head_count_kv") in (
         0,
         count("attention.head_count"),
