@@ -322,6 +322,15 @@ def test_writing_an_input_is_refused():
         qjax.pallas_call(kernel, like(normal(8)))(normal(8))
 
 
+def test_two_inputs_aliased_to_one_output_are_refused():
+    def kernel(x_ref, y_ref, sum_ref):
+        sum_ref[:4] = x_ref[4:] + y_ref[:4]
+
+    call = qjax.pallas_call(kernel, like(normal(8)), input_output_aliases={0: 0, 1: 0})
+    with pytest.raises(NotImplementedError, match="two inputs to one output"):
+        call(normal(8), normal(8))
+
+
 def test_other_platforms_get_pallas_own_lowering():
     add = jax.jit(functools.partial(example_kernels.add, qjax.pallas_call))
     x = like(normal(4096))

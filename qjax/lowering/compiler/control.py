@@ -58,8 +58,19 @@ def _read(buffers: Sequence[Buffer]) -> list[Array]:
     return [buffer.read() for buffer in buffers]
 
 
+@rule(jax_p.platform_index_p)
+def _platform_index(site: Site, *, platforms: Sequence[Sequence[str] | None]) -> Array:
+    """Takes the CPU's branch, or the default, which comes last. Others may need other compilers."""
+    for number, names in enumerate(platforms):
+        if names is None or "cpu" in names:
+            return from_index(site.ctx, number, site.dtype)
+    raise Unsupported("it has no branch for the CPU, and no default")
+
+
 @rule(jax_p.cond_p)
 def _cond(site: Site, which: Array, *operands: Value, branches: Any, **_: Any) -> list[Array]:
+    if isinstance(which.index, int) and which.index in range(len(branches)):
+        return _call(site, *operands, jaxpr=branches[which.index])
     b, results = site.builder, _result_buffers(site)
     chosen = indices.emit(b, indices.clamp(b, which.as_index(), 0, len(branches) - 1))
     for number, branch in enumerate(branches):

@@ -54,10 +54,18 @@ def widen(b: Builder, byte: Vector, dtype: np.dtype[Any]) -> Vector:
         "or", b.compare("ugt", magnitude, code.largest), b.compare("eq", bits, code.nan)
     )
     value = b.select(is_nan, like(value, np.nan), value)
-    if code.overflow != code.nan:
-        value = b.select(b.compare("eq", magnitude, code.overflow), like(value, np.inf), value)
+    if code.overflow != code.nan:  # As in IEEE 754: an infinity, and NaNs whose bits are kept.
+        special = b.cast("bitcast", b.binary("or", normal, 0xFF << 23), "float")
+        value = b.select(b.compare("uge", magnitude, code.overflow), special, value)
     sign = b.binary("shl", b.binary("and", bits, _SIGN), 24)
     return b.cast("bitcast", b.binary("or", b.cast("bitcast", value, "i32"), sign), "float")
+
+
+def narrow_nan(b: Builder, bits: Vector, mantissa: int, infinity: int) -> Vector:
+    """A float32 NaN in a narrower type. It keeps its top bits, or is quiet if none is set."""
+    kept = b.binary("and", b.binary("lshr", bits, 23 - mantissa), (1 << mantissa) - 1)
+    kept = b.select(b.compare("eq", kept, 0), like(kept, 1 << (mantissa - 1)), kept)
+    return b.binary("or", kept, infinity)
 
 
 def narrow(b: Builder, value: Vector, dtype: np.dtype[Any]) -> Vector:
@@ -75,7 +83,13 @@ def narrow(b: Builder, value: Vector, dtype: np.dtype[Any]) -> Vector:
     shifted = b.binary("fadd", magnitude, 2.0 ** (23 + code.least_exponent - code.mantissa))
     subnormal = b.binary("and", b.cast("bitcast", shifted, "i32"), _SIGN - 1)
     result = b.select(b.compare("olt", magnitude, 2.0**code.least_exponent), subnormal, normal)
-    result = b.select(b.compare("uno", value, 0), like(result, code.nan), result)
+    has_one_nan = code.overflow == code.nan
+    nan = (
+        like(result, code.nan)
+        if has_one_nan
+        else narrow_nan(b, whole, code.mantissa, code.overflow)
+    )
+    result = b.select(b.compare("uno", value, 0), nan, result)
     signed = b.binary("or", result, b.binary("and", b.binary("lshr", whole, 24), _SIGN))
     if code.nan == _SIGN:  # It has taken the place of -0.
         signed = b.select(b.compare("eq", result, 0), result, signed)

@@ -106,7 +106,7 @@ def _narrow_to_float16(b: Builder, value: Vector) -> Vector:
     # The last bit of 0.5 is worth float16's smallest increment, so this sum does the rounding.
     subnormal = b.binary("and", b.cast("bitcast", b.binary("fadd", magnitude, 0.5), "i32"), 0x7FF)
     result = b.select(b.compare("olt", magnitude, 2**-14), subnormal, normal)
-    result = b.select(b.compare("uno", value, 0), like(result, 0x7E00), result)
+    result = b.select(b.compare("uno", value, 0), float8.narrow_nan(b, bits, 10, 0x7C00), result)
     sign = b.binary("and", b.binary("lshr", b.cast("bitcast", value, "i32"), 16), 0x8000)
     return b.binary("or", result, sign)
 

@@ -21,10 +21,12 @@ _GRAIN_BYTES = 1 << 16  # Moving this much takes about as long as handing it to 
 def _check(call: PallasCall) -> None:
     inputs = call.body.invars[: len(call.inputs)]
     written = {ref for refs in _compat.written_refs(call.body) for ref in refs}
+    aliased = {output for _, output in call.aliases}
     for obstacle, present in {
         "has a grid whose size is not a constant": not all(isinstance(n, int) for n in call.grid),
         "prefetches scalars (pass them as ordinary inputs)": call.prefetches_scalars,
         "writes to an input (use input_output_aliases)": not written.isdisjoint(inputs),
+        "aliases two inputs to one output": len(aliased) < len(call.aliases),
     }.items():
         if present:
             raise NotImplementedError(
@@ -52,6 +54,18 @@ def _with_shared_buffers(call: PallasCall) -> PallasCall:
     return dataclasses.replace(call, inputs=(*inputs,), outputs=(*outputs,))
 
 
+def _keeping_bits(call: PallasCall, target: Target) -> Target:
+    """A CPU's own float16 conversions change NaNs, and so would change packed data of that type."""
+    casts = [
+        (cast.invars[0].aval.dtype, cast.params["new_dtype"])  # type: ignore[attr-defined]
+        for cast in _compat.equations_within(call.body)
+        if cast.primitive is _compat.primitives.bitcast_convert_type_p
+    ]
+    returned = {output.type.dtype.name for output in call.outputs}
+    shows_bits = any("float16" in {old.name, *({new.name} & returned)} for old, new in casts)
+    return dataclasses.replace(target, converts_float16=False) if shows_bits else target
+
+
 def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> list[jax.Array]:
     """Traces the call. Operands with partial blocks at their edges are padded, by a copy."""
     asked = _compat.read_pallas_call(equation)
@@ -65,7 +79,7 @@ def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> li
     moved = sum(spec.type.size * spec.type.dtype.itemsize for spec in (*call.inputs, *call.outputs))
     grain = 1 + _GRAIN_BYTES * grid.parallel_programs(call) // max(1, moved)
     stage = program.Stage(call, slots, grain=grain)
-    loaded = program.build([stage], program.available_threads(), target).load()
+    loaded = program.build([stage], program.available_threads(), _keeping_bits(call, target)).load()
     results = loaded(*arguments, aliases=aliases)
     return [
         lax.slice(result, (0,) * result.ndim, spec.type.shape)

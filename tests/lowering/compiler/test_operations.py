@@ -251,6 +251,28 @@ def test_every_float8_and_all_that_rounds_to_one(name):
     np.testing.assert_array_equal(np.asarray(narrow).astype(np.float32), expected)
 
 
+@pytest.mark.parametrize("name", ["float16", "bfloat16", *float8.NAMES])
+def test_data_viewed_as_narrow_floats_keeps_its_bits(name):
+    dtype = jnp.dtype(name)
+    every = np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").reshape(16, -1)
+    (words,) = compiled(lambda x: x.T.view(jnp.uint32), every.view(dtype))
+    np.testing.assert_array_equal(words, every.T.copy().view(np.uint32))
+    (floats,) = compiled(lambda x: x.view(dtype), every.view(np.uint32))
+    np.testing.assert_array_equal(np.asarray(floats).view(every.dtype), every)
+
+
+def test_what_jax_writes_for_each_platform():
+    def each(x):
+        return (
+            jnp.diagonal(x[:, :3]),
+            jax.grad(lambda x: jnp.diag(x[:, :3]).sum())(x),
+            jnp.logical_or.accumulate(x > 1, axis=1),
+            lax.platform_dependent(x, tpu=jnp.sort, cpu=jnp.sin, default=jnp.cos),
+        )
+
+    assert_as_xla(each, X)
+
+
 def test_float8_arithmetic_and_products():
     def each(x, y):
         return x * y, jnp.maximum(x, y), jnp.dot(x, y.T, preferred_element_type=jnp.float32)
