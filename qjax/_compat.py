@@ -186,6 +186,7 @@ _PRIVATE_PRIMITIVES = {
     "empty_p": "jax._src.lax.lax",
     "multiple_of_p": "jax._src.pallas.primitives",
     "pallas_call_p": "jax._src.pallas.pallas_call",
+    "platform_index_p": "jax._src.lax.control_flow.conditionals",
     "program_id_p": "jax._src.pallas.primitives",
     "pvary_p": "jax._src.core",
     "reciprocal_p": "jax._src.pallas.primitives",

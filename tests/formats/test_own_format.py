@@ -153,6 +153,8 @@ def test_a_declaration_may_be_run_again_or_changed(monkeypatch):
     with warnings.catch_warnings(action="error", category=UserWarning):
         again = declare()
     assert pickle.loads(pickle.dumps(first)).format is again
+    with pytest.raises(ValueError, match="different declarations"):
+        qjax.stack([first, qjax.from_bytes(raw, again, shape=(1, 32))])
 
     with pytest.warns(UserWarning, match="now decodes differently"):
         declare(zero=1)

@@ -187,6 +187,12 @@ def test_vmap_takes_no_axis_counted_from_the_end(axis, wrap):
         wrap(jax.vmap(wrap(lambda w: X @ w.mT), in_axes=axis))(stack)
 
 
+def test_vmap_cuts_no_matrix_even_if_it_is_only_passed_on():
+    stack, _ = weights((2, 32, 64))  # As many matrices as each has tiles.
+    with pytest.raises(ValueError, match="in_axes=1"):
+        jax.vmap(lambda w: w, in_axes=1)(stack)
+
+
 def test_vmap_over_a_later_leading_axis():
     stack, dense = weights((2, 3, N, K))
     assert_close(jax.vmap(lambda w: X @ w.mT, in_axes=1)(stack), X @ dense.swapaxes(0, 1).mT)

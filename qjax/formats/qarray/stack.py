@@ -21,6 +21,11 @@ def stack(ws: Iterable[QArray]) -> QArray:
                 f"stack takes QArrays, but item {position} is a {type(w).__name__}. Use jnp.stack "
                 "for plain arrays."
             )
+        if w.format is not first.format and w.format.name == first.format.name:
+            raise ValueError(
+                f"Items 0 and {position} have different declarations of {w.format.name!r}, which "
+                "was registered again. Make them with the same one."
+            )
         if (w.format, w.shape) != (first.format, first.shape):
             raise ValueError(
                 f"A stack has one format and shape, but item 0 is {first!r} and item {position} "

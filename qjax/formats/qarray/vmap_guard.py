@@ -14,6 +14,10 @@ from jax.interpreters import mlir
 from qjax import _compat
 
 _MATRIX_AXES = 3  # Tiles, words along K, and the rows of a tile.
+_WHICH_IN_AXES = (
+    "Give in_axes as a leading axis of a qjax.stack, counted from the front, or select rows with "
+    "qjax.take."
+)
 
 _guard_p = Primitive("whole_matrices")
 
@@ -26,15 +30,17 @@ def refuse_vmap_within_matrices(words: Any) -> None:
 
 def refuse_misread_vmap_axes(leaves: Sequence[Any]) -> None:
     """Raises if vmap has just taken or added an axis that is another in the weights than here."""
-    leading = getattr(leaves[0], "ndim", 0) - _MATRIX_AXES if leaves else 0
-    if leading < 1:
+    if not leaves or not isinstance(rank := getattr(leaves[0], "ndim", None), int):
         return
     # Counted from the end, the leaves have an axis more than the weights.
-    if misread := _compat.vmap_in_axes(leaves) & {*range(-leading - _MATRIX_AXES, 0)}:
+    leading = rank - _MATRIX_AXES
+    if misread := _compat.vmap_in_axes(leaves[:1]) - {None, 0, *range(leading + 1), -1 - rank}:
         raise ValueError(
-            f"vmap cannot take in_axes={misread.pop()} of a QArray, since its rows and columns are "
-            "packed. Count the axis from the front."
+            f"vmap's in_axes={misread.pop()} cuts a QArray's leaves within a matrix, or at another "
+            f"axis than the weights'. {_WHICH_IN_AXES}"
         )
+    if leading < 1:
+        return
     axes = _compat.vmap_out_axes(leaves) - {None}
     allowed = range(leading) if leading > 1 else (0, -1 - _MATRIX_AXES)
     if len(axes) > 1 or not axes <= {*allowed}:
@@ -47,10 +53,7 @@ def refuse_misread_vmap_axes(leaves: Sequence[Any]) -> None:
 def _batch(operands: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, int]:
     [words], [axis] = operands, axes
     if axis >= words.ndim - _MATRIX_AXES:
-        raise ValueError(
-            "This vmap cuts a QArray's leaves within a matrix. Give in_axes as a leading axis of a "
-            "qjax.stack, counted from the front, or select rows with qjax.take."
-        )
+        raise ValueError(f"This vmap cuts a QArray's leaves within a matrix. {_WHICH_IN_AXES}")
     return _guard_p.bind(words), axis
 
 
