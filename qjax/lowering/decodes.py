@@ -28,7 +28,9 @@ def _tried(emit: Callable[[Any, Format], None], target: Any, format: Format) -> 
             emit(target, format)
         return None
     except Unsupported as error:
-        reason = f"{format.name}'s decode uses `{error.primitive}`: {error.args[0]}"
+        reason = (
+            f"{format.name}'s decode uses `{error.primitive}`, at {error.line}: {error.args[0]}"
+        )
     except ValueError as error:
         reason = f"{format.name}'s decode is not fit for a kernel ({error})"
     reason += "; keep it elementwise, and declare any table as its `codebook` or `levels`"
