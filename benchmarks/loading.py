@@ -4,9 +4,10 @@
 
 Each format gets a file of four tensors of random bytes, which the page cache holds. Speed is the
 file's bytes over the time to open it and load every tensor. Memory is the process's peak resident
-size, less its size before and the result; that needs Linux.
+size, less its size before and the result; that needs Linux and glibc.
 """
 
+import ctypes
 import gc
 import re
 import tempfile
@@ -42,6 +43,7 @@ def memory(field):
 def load_once(path):
     """Seconds, CPU seconds and the bytes held at the peak beyond the result."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Or what the last load freed would hide this one's memory.
     before = memory("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
     start, cpu_start = time.perf_counter(), time.process_time()
