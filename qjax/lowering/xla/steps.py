@@ -78,12 +78,15 @@ def _lookup(table: np.ndarray, index: jax.Array) -> jax.Array:
 def _terms(format: Format, words: Words, lookup: Lookup, *, in_tiles: bool) -> Terms:
     """The terms `[tiles, blocks, *quads of a block, TILE]`, or else `[rows, blocks, *quads]`.
 
-    The quads have an axis for each size of word and of item, so that a plain broadcast spreads
-    every field. A reshape within the decode would keep it from being fused.
+    The quads have an axis for each size of word, so that a plain broadcast spreads every field.
+    A reshape within the decode would keep it from being fused.
+
+    By rows, an item that quads share is decoded once, which saves passes over memory. In tiles it
+    is decoded for each quad, or XLA would store the scales rather than fuse them into the sum.
     """
-    block_size, lanes = format.block_size, (1,) * in_tiles
+    block_size = format.block_size
     per_word = {field: field.quads_per_word(block_size) for field in format.fields}
-    per_item = [field.quads_per_item(block_size) for field in format.fields]
+    per_item = [] if in_tiles else [field.quads_per_item(block_size) for field in format.fields]
     sizes = sorted({block_size // QUAD, *per_word.values(), *per_item, 1}, reverse=True)
 
     def axes(whole: int, part: int) -> list[int]:
@@ -92,7 +95,10 @@ def _terms(format: Format, words: Words, lookup: Lookup, *, in_tiles: bool) -> T
         return [outer // inner if whole >= outer > part else 1 for outer, inner in pairs]
 
     def number(part: int, whole: int) -> np.ndarray:
-        return np.arange(whole // part, dtype=np.int32).reshape(1, 1, *axes(whole, part), *lanes)
+        if in_tiles:
+            quad = np.arange(sizes[0], dtype=np.int32).reshape(1, 1, *axes(sizes[0], 1), 1)
+            return (quad % whole) // part
+        return np.arange(whole // part, dtype=np.int32).reshape(1, 1, *axes(whole, part))
 
     def read(field: Field) -> jax.Array:
         stored, shape = words[field.name], axes(sizes[0], per_word[field])
