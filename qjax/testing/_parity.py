@@ -116,7 +116,9 @@ def assert_parity(
     too_large = (
         not error <= tolerance and not beyond_floor <= tolerance * np.square(reference).sum()
     )
-    if wrong.any() or (finite.sum() >= _POOLED_OUTPUTS and too_large):
+    # Where every true sum is zero, any rounding at all makes the NMSE infinite.
+    pooled = finite.sum() >= _POOLED_OUTPUTS and (np.abs(reference) > floor).any()
+    if wrong.any() or (pooled and too_large):
         matrix = [*map(int, np.unravel_index(wrong.sum(axis=(-2, -1)).argmax(), batch))]
         block_size = w.format.block_size if isinstance(w, QArray) else 32
         actual, reference, bound, rows, weights = (

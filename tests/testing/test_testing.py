@@ -54,6 +54,12 @@ def test_rows_whose_codes_cancel_their_minimum_are_no_false_alarm(activations, m
     assert "row 0 of w" in failure(y.at[0, 0].set(0.001), x, w, activations)
 
 
+def test_sums_that_are_all_zero_may_be_rounded():
+    x, w = np.ones((32, 256), np.float32), np.tile(np.float32([1, -1]), (32, 128))
+    assert_parity(np.full((32, 32), 1e-6, np.float32), x, w)
+    failure(np.full((32, 32), 0.1, np.float32), x, w)
+
+
 @pytest.mark.parametrize("size", [1e-7, 1e4])
 def test_a_float16_result_may_round_to_the_ends_of_its_type(size):
     x, _, dense = operands()
