@@ -4,8 +4,11 @@ from qjax import formats, kernels, testing
 from qjax._files import pickles as _pickles  # noqa: F401
 from qjax._files.gguf.load import Model, load_gguf
 from qjax._files.gguf.save import save_gguf
+from qjax._ops.einsum import dot_general, einsum
 from qjax._ops.experts import gather_qmatmul
 from qjax._ops.explain import Explanation, explain
+from qjax._ops.lift.packed import lift
+from qjax._ops.lift.params import quantize_params
 from qjax._ops.options import options
 from qjax._ops.pallas_call import pallas_call
 from qjax._ops.qmatmul import qmatmul
@@ -18,8 +21,9 @@ from qjax._tuning.result import TuningResult
 from qjax._tuning.search import Search, Trial
 from qjax.formats.qarray import QArray, TransposedQArray, is_qarray
 from qjax.formats.qarray.convert import dequantize, from_bytes, to_bytes
+from qjax.formats.qarray.fields import from_fields, to_fields
+from qjax.formats.qarray.join import concatenate, split, stack
 from qjax.formats.qarray.shard import shard
-from qjax.formats.qarray.stack import stack
 from qjax.pallas.problem import Config
 
 __version__ = "0.1.0"
@@ -35,25 +39,33 @@ __all__ = [
     "TuningResult",
     "autotune",
     "autotune_kernel",
+    "concatenate",
     "dequantize",
     "dequantize_tree",
+    "dot_general",
+    "einsum",
     "explain",
     "fake_quantize",
     "formats",
     "from_bytes",
+    "from_fields",
     "gather_qmatmul",
     "is_qarray",
     "kernels",
+    "lift",
     "load_gguf",
     "options",
     "pallas_call",
     "qmatmul",
     "quantize",
+    "quantize_params",
     "quantize_tree",
     "save_gguf",
     "shard",
+    "split",
     "stack",
     "take",
     "testing",
     "to_bytes",
+    "to_fields",
 ]

@@ -71,7 +71,7 @@ def test_the_types_that_public_functions_return_are_public():
     returned = [typing.get_type_hints(f).get("return") for f in functions if inspect.isfunction(f)]
     classes = {typing.get_origin(type) or type for type in returned}
     names = {c.__name__ for c in classes if getattr(c, "__module__", "").startswith("qjax")}
-    assert {"Explanation", "Model", "Search", "TransposedQArray"} <= names <= set(qjax.__all__)
+    assert {"Explanation", "Model", "QArray", "Search"} <= names <= set(qjax.__all__)
 
 
 def test_the_table_of_formats_has_their_sizes():

@@ -1,4 +1,4 @@
-"""What `qmatmul` and `gather_qmatmul` share: their options, and all around the product."""
+"""What all products share: their options, and all around the product."""
 
 import dataclasses
 from typing import Any
@@ -13,8 +13,8 @@ from qjax._ops.options import current_options, tuning_generation
 from qjax._ops.primitive import Request, product
 from qjax._ops.rounding import FORMULAS, check_activations, round_activations
 from qjax.formats.qarray import QArray
-from qjax.formats.qarray.rows import drop_padding_rows, pad_columns
-from qjax.formats.qarray.views import checked_words
+from qjax.formats.qarray.rows import drop_padding_rows, pad_columns, stored_rows
+from qjax.formats.qarray.views import checked_words, is_permuted
 from qjax.lowering import select
 from qjax.pallas.problem import Config
 
@@ -30,6 +30,16 @@ class Call:
     dtype: np.dtype[Any]
     request: Request | None  # None if the weights are a plain array.
 
+    @property
+    def transposed(self) -> bool:
+        return self.request is not None and self.request.transposed
+
+    def transpose(self) -> "Call":
+        """The call that sums over the weights' rows. No block spans those, so none rounds x."""
+        assert self.request is not None
+        request = dataclasses.replace(self.request, transposed=True, int8=False)
+        return dataclasses.replace(self, request=request)
+
     def prepare(self, x: jax.Array) -> jax.Array:
         """x as the kernels take it."""
         if self.activations in FORMULAS:
@@ -37,9 +47,15 @@ class Call:
         return x if self.request is None or x.dtype in _KERNEL_DTYPES else x.astype(jnp.float32)
 
     def multiply(self, x: jax.Array, w: QArray, ids: Any) -> jax.Array:
-        """`[G, M, N]` from x `[G, M, K]`, by the stored matrices that `ids` `[G]` name."""
-        assert self.request is not None
-        y = product(pad_columns(w, x), ids, *checked_words(w).values(), request=self.request)
+        """`[G, M, N]` from x `[G, M, K]`, by the stored matrices that `ids` `[G]` name.
+
+        If the call is transposed, N and K change places.
+        """
+        assert self.request is not None and not is_permuted(w)
+        words = checked_words(w).values()
+        if self.transposed:
+            return product(stored_rows(w, x), ids, *words, request=self.request)[..., : w.shape[-1]]
+        y = product(pad_columns(w, x), ids, *words, request=self.request)
         return drop_padding_rows(w, y, axis=-1)
 
     def multiply_dense(self, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -69,7 +85,7 @@ def static_options(
 
 
 def resolve(x: Any, w: Any, options: tuple[Any, ...]) -> Call:
-    """Checks what any product asks of its operands, and fills in the defaults."""
+    """Checks the types of a product's operands, and fills in the defaults."""
     activations, precision, preferred_element_type, backend, config = options
     _check_operands(x, w)
     dtype = x.dtype if preferred_element_type is None else np.dtype(preferred_element_type)
@@ -106,19 +122,14 @@ def as_traced(*arguments: Any) -> Any:
 
 
 def check_weights(w: Any) -> None:
-    """Raises unless `w` is a QArray or floating array of at least a matrix."""
+    """Raises unless `w` is a QArray or floating array."""
     if not isinstance(w, QArray | jax.Array):
-        raise TypeError(
-            f"w must be a QArray or an array, [..., N, K] and not transposed, but it is a "
-            f"{type(w).__name__}."
-        )
+        raise TypeError(f"w must be a QArray or an array, but it is a {type(w).__name__}.")
     if not jnp.issubdtype(w.dtype, jnp.floating):
         raise TypeError(
             f"Plain weights must be floating, not {w.dtype}. If these are packed bytes, read them "
             "with qjax.from_bytes."
         )
-    if w.ndim < 2:
-        raise ValueError(f"w must be [..., N, K], not {w.shape}. A single row is (1, K).")
 
 
 def _check_operands(x: Any, w: Any) -> None:
@@ -135,12 +146,18 @@ def _check_operands(x: Any, w: Any) -> None:
             "then rounds it for an integer product."
         )
     check_weights(w)
+
+
+def check_matrices(x: jax.Array, w: QArray | jax.Array) -> None:
+    """Raises unless x is `[..., K]` and w is `[..., N, K]`."""
+    if w.ndim < 2:
+        raise ValueError(f"w must be [..., N, K], not {w.shape}. A single row is (1, K).")
     if x.shape[-1:] != w.shape[-1:]:
         transposed = x.shape[-1:] == w.shape[-2:-1]
         raise ValueError(
             f"x of shape {x.shape} must end in K = {w.shape[-1]}, as w of shape {w.shape} does. "
             f"The product is x @ w.T, with w as [N, K]"
-            + (": transpose w before it is quantized." if transposed else ".")
+            + (". For a kernel that is [K, N], pass w.T." if transposed else ".")
         )
 
 

@@ -10,11 +10,21 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._ops.call import Call, as_traced, resolve, static_options
+from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.indices import as_indices, positions
+from qjax.formats.qarray.layout import gathered
 from qjax.formats.qarray.mesh import Placement, placement_of
-from qjax.formats.qarray.views import is_view, matrix_ids, single_view
+from qjax.formats.qarray.permutation import permute
+from qjax.formats.qarray.reshape import as_stack
+from qjax.formats.qarray.views import (
+    in_stored_order,
+    is_permuted,
+    is_view,
+    matrix_ids,
+    permutations_of,
+    single_view,
+)
 from qjax.pallas.problem import Config
 
 _DECODE_COST = 4  # Decoding a matrix takes about as long as multiplying it by this many rows.
@@ -53,14 +63,23 @@ def _gather_qmatmul(
 ) -> jax.Array:
     x, experts, ids = as_traced(x, experts, ids)
     call = resolve(x, experts, options)
+    check_matrices(x, experts)
     if experts.ndim != 3 or ids.ndim != 2 or x.shape[:-1] not in (ids.shape, ids.shape[:1]):
         raise ValueError(
             "gather_qmatmul takes x [T, K] or [T, U, K], experts [E, N, K] and ids [T, U], not "
             f"{x.shape}, {experts.shape} and {ids.shape}."
         )
     x, ids = call.prepare(x), positions(ids, len(experts))
-    if isinstance(experts, QArray) and (placement := placement_of(single_view(experts), x, ids)):
-        y = _over_mesh(call, x, single_view(experts), ids, placement)
+    if isinstance(experts, QArray):
+        experts = single_view(as_stack(experts))
+        if is_permuted(experts):
+            orders = gathered(permutations_of(experts)).at[gathered(ids)].get(mode="clip")
+            x, experts = (
+                permute(x if x.ndim == 3 else x[:, np.newaxis], orders),
+                in_stored_order(experts),
+            )
+    if isinstance(experts, QArray) and (placement := placement_of(experts, x, ids)):
+        y = _over_mesh(call, x, experts, ids, placement)
     else:
         y = _routed(call, x, experts, ids, len(experts))
     return jnp.where(ids[..., np.newaxis] >= 0, y, jnp.nan).astype(call.dtype)

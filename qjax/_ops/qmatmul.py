@@ -1,19 +1,18 @@
-"""qmatmul: any shapes of x and w, as one grouped product."""
+"""qmatmul: `x @ w.mT`, for any shapes of x and w."""
 
 import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._ops.call import Call, as_traced, resolve, static_options
+from qjax._ops.batched import batched_product
+from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options
+from qjax._ops.contract import contract
 from qjax.formats.qarray import QArray
-from qjax.formats.qarray.mesh import Placement, placement_of
-from qjax.formats.qarray.views import matrix_ids, single_view
+from qjax.formats.qarray.axes import is_as_stored
 from qjax.pallas.problem import Config
 
 
@@ -57,14 +56,12 @@ def _qmatmul(
 ) -> jax.Array:
     x, w, bias = as_traced(x, w, bias)
     call = resolve(x, w, options)
+    check_matrices(x, w)
     _check_batch(x.shape, w.shape)
-    x = call.prepare(x)
     if not isinstance(w, QArray):
-        y = call.multiply_dense(x, w)
-    elif placement := placement_of(w := single_view(w), x):
-        y = _over_mesh(call, x, w, placement)
+        y = call.multiply_dense(call.prepare(x), w)
     else:
-        y = _packed(call, x, w)
+        y = batched_product(call, x, w) if is_as_stored(w) else _by_view(call, x, w)
     return (y if bias is None else _add_bias(y, bias)).astype(call.dtype)
 
 
@@ -78,43 +75,11 @@ def _check_batch(x: tuple[int, ...], w: tuple[int, ...]) -> None:
         ) from None
 
 
-def _outer_shapes(x: jax.Array, w: QArray) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The result's shape without N, and the size of w along each of those axes."""
-    batch, rows = lax.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2:-1]
-    sizes = (1,) * (len(batch) - (w.ndim - 2)) + w.shape[:-2] + (1,) * len(rows)
-    return batch + rows, sizes
-
-
-def _packed(call: Call, x: jax.Array, w: QArray) -> jax.Array:
-    """Each matrix of w is a group, and all the rows of x that meet it are that group's rows."""
-    n, k = w.shape[-2:]
-    outer, sizes = _outer_shapes(x, w)
-    own = [axis for axis, size in enumerate(sizes) if size != 1]
-    order = [*own, *(axis for axis in range(len(outer) + 1) if axis not in own)]
-
-    x = lax.transpose(jnp.broadcast_to(x, (*outer, k)), order)
-    rows = x.reshape(math.prod(sizes), math.prod(x.shape[len(own) : -1]), k)
-    y = call.multiply(rows, w, matrix_ids(w).reshape(-1))
-    return lax.transpose(y.reshape(*x.shape[:-1], n), np.argsort(order).tolist())
-
-
-def _over_mesh(call: Call, x: jax.Array, w: QArray, placement: Placement) -> jax.Array:
-    """Each device multiplies by its own part of w. A split of K ends in a sum."""
-    if x.ndim == 1:
-        return _over_mesh(call, x[np.newaxis], w, placement).squeeze(-2)
-    *batch_axes, n_axes, k_axes = placement.visible
-    outer, sizes = _outer_shapes(x, w)
-    x = jnp.broadcast_to(x, (*outer, x.shape[-1]))
-    of_w = (*[()] * (len(outer) - len(batch_axes) - 1), *batch_axes, ())
-    of_x = placement.split_rows(x, free=[size == 1 for size in sizes])
-    spec = tuple(a or b for a, b in zip(of_w, of_x, strict=True))
-    return placement.run(
-        lambda part, x: _packed(call, x, part),
-        w,
-        (x, (*spec, k_axes)),
-        result=(*spec, n_axes),
-        summed=k_axes,
-    )
+def _by_view(call: Call, x: jax.Array, w: QArray) -> jax.Array:
+    """Labels count the leading axes from the end, which is how they broadcast."""
+    rows = ["m"] * (x.ndim > 1)
+    of_x, of_w = [*range(2 - x.ndim, 0), *rows, "k"], [*range(2 - w.ndim, 0), "n", "k"]
+    return contract(call, x, of_x, w, of_w, [*range(2 - max(x.ndim, w.ndim), 0), *rows, "n"])
 
 
 def _add_bias(y: jax.Array, bias: Any) -> jax.Array:

@@ -1,70 +1,138 @@
 """quantize and fake_quantize: their arguments, gradients and errors."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from qjax._ops.quantize_chunks import quantize_in_chunks, survey
 from qjax.formats import registry
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
-from qjax.formats.qarray.convert import dequantize
+from qjax.formats.qarray.axes import Parts, inverse
+from qjax.formats.qarray.convert import decoded_dtype, dequantize
+from qjax.formats.qarray.layout import gathered
 from qjax.formats.qarray.shard import is_sharded
+from qjax.formats.qarray.views import is_permuted
 
 _SAFE_MAGNITUDE = 2.0**14  # Weights up to this overflow no float16 scale or minimum.
 
 
 def quantize(
-    weights: ArrayLike | QArray, format: str | Format, *, importance: ArrayLike | None = None
+    weights: ArrayLike | QArray,
+    format: str | Format,
+    *,
+    axis: int | Sequence[int] = -1,
+    dtype: DTypeLike | None = None,
+    importance: ArrayLike | None = None,
 ) -> QArray:
-    """Quantizes `weights`, `[..., N, K]`, along K. A QArray is requantized.
+    """Quantizes `weights` to a QArray of the same shape. A QArray is requantized.
 
     Args:
       weights: floating-point weights, or a QArray.
-      format: one of `qjax.formats.names()`.
+      format: one of `qjax.formats.names()`, or a `Format`.
+      axis: the one or several that products sum over, along which the blocks lie. Axes before the
+        first are a stack of matrices, and the others are the rows; if there are none, the stack's
+        last is.
+      dtype: the type that the weights stand for: by default float32, or a QArray's own.
       importance: how much the squared error in each column counts, such as the mean square of
-        the activations that it meets: `[K]`, or `[..., K]` with a row for each matrix of a stack.
+        the activations that it meets. It has the shape of `axis`, alone or after the stack's.
 
     Raises:
       ValueError: if a weight is NaN, infinite or too large for the format. Under `jit`, where
         values are not known, its block decodes as non-finite instead.
     """
-    format = registry.get(format)
+    weights = weights if isinstance(weights, QArray) else _as_floats(weights)
+    return quantize_along(weights, format, axes_for(weights.shape, axis), dtype, importance)
+
+
+class Axes(NamedTuple):
+    """The axes of some weights that are to be the stack's, the rows' and the columns'."""
+
+    stack: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    @property
+    def stored(self) -> tuple[int, ...]:
+        return (*self.stack, *self.rows, *self.columns)
+
+
+def axes_for(shape: tuple[int, ...], axis: int | Sequence[int], first: Sequence[int] = ()) -> Axes:
+    """How to store weights that are summed over `axis`, with the axes `first` leading the stack."""
+    columns = tuple(sorted(normalize_axis_tuple(axis, len(shape)))) if shape else ()
+    if not 0 < len(columns) < len(shape):
+        raise ValueError(
+            f"Weights need an axis to be quantized along, and another for the rows, but these have "
+            f"the shape {shape}, with axis={axis}. A single row is (1, K)."
+        )
+    others = [a for a in range(len(shape)) if a not in (*first, *columns)]
+    rows = [a for a in others if a > columns[0]] or [*first, *others][-1:]
+    return Axes(tuple(a for a in (*first, *others) if a not in rows), tuple(rows), columns)
+
+
+def quantize_along(
+    weights: jax.Array | QArray,
+    format: str | Format,
+    axes: Axes,
+    dtype: DTypeLike | None,
+    importance: ArrayLike | None,
+) -> QArray:
+    """`quantize`, with the part of each axis spelled out."""
+    format, dtype = registry.get(format), decoded_dtype(weights, dtype)
     if format.quantize is None:
         raise ValueError(
             f"{format.name} declares no quantizer. Give its Format one, or use qjax.from_bytes."
         )
-    if isinstance(weights, QArray) and is_sharded(weights):
-        weights = dequantize(weights)
-    if not isinstance(weights, QArray):
-        weights = _refuse_gradient(_gathered(_as_floats(weights)))
-    if weights.ndim < 2:
-        raise ValueError(
-            f"Weights must be [..., N, K], not {weights.shape}. A single row is (1, K)."
-        )
-    registry.check_row_length(format, weights.shape[-1])
+    stack, rows, columns = (tuple(weights.shape[axis] for axis in run) for run in axes)
+    registry.check_row_length(format, k := math.prod(columns))
     if importance is not None:
-        importance = _refuse_gradient(_gathered(_as_importance(importance, weights.shape)))
-    result, largest = quantize_in_chunks(weights, importance, format)
+        importance = _as_importance(importance, weights.shape, stack, columns)
+        outer = importance.shape[: -len(columns)]
+        importance = _refuse_gradient(gathered(importance)).reshape(*outer, k)
+    matrices = _as_matrices(weights, axes, (*stack, math.prod(rows), k))
+    result, largest = quantize_in_chunks(matrices, importance, format)
+    parts = Parts(result, rows, columns, inverse(axes.stored))
     if not isinstance(largest, jax.core.Tracer) and not float(largest) <= _SAFE_MAGNITUDE:
-        _check_representable(weights, result)
-    return result
+        _check_representable(matrices, parts)
+    return parts.joined().astype(dtype)
+
+
+def _as_matrices(
+    weights: jax.Array | QArray, axes: Axes, shape: tuple[int, ...]
+) -> jax.Array | QArray:
+    """`weights` as `[*stack, N, K]`: still packed if that is how they are stored, on one device."""
+    if isinstance(weights, QArray):
+        parts = Parts.of(weights)
+        in_order = (parts.stored_axes, parts.matrices.shape) == (axes.stored, shape)
+        if in_order and not is_sharded(weights) and not is_permuted(weights):
+            return parts.matrices
+        weights = dequantize(weights, jnp.float32)
+    weights = _refuse_gradient(gathered(weights))
+    if axes.stored != tuple(range(weights.ndim)):  # Even the identity would be a copy.
+        weights = weights.transpose(axes.stored)
+    return weights if weights.shape == shape else weights.reshape(shape)
 
 
 def fake_quantize(
-    weights: ArrayLike, format: str | Format, *, importance: ArrayLike | None = None
+    weights: ArrayLike,
+    format: str | Format,
+    *,
+    axis: int | Sequence[int] = -1,
+    importance: ArrayLike | None = None,
 ) -> jax.Array:
     """`dequantize(quantize(weights))` in the dtype of `weights`, with the identity's gradient."""
     if isinstance(weights, QArray):
         raise TypeError("fake_quantize takes a dense array. qjax.quantize requantizes a QArray.")
     weights = _as_floats(weights)
     constant, importance = lax.stop_gradient((weights, importance))
-    rounded = dequantize(quantize(constant, format, importance=importance))
+    rounded = dequantize(quantize(constant, format, axis=axis, importance=importance))
     # Rounding can step just past the largest float16, which must not make a weight infinite.
     limit = min(float(jnp.finfo(weights.dtype).max), float(jnp.finfo(jnp.float32).max))
     rounded = jnp.where(jnp.isfinite(rounded), rounded.clip(-limit, limit), rounded)
@@ -113,15 +181,11 @@ def _as_floats(weights: ArrayLike) -> jax.Array:
     return array
 
 
-def _gathered(array: jax.Array) -> jax.Array:
-    """`array`, no longer split over explicit mesh axes, which chunks would cut across."""
-    sharding = jax.typeof(array).sharding
-    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
-
-
-def _as_importance(importance: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+def _as_importance(
+    importance: ArrayLike, shape: tuple[int, ...], stack: tuple[int, ...], columns: tuple[int, ...]
+) -> jax.Array:
     array = jnp.asarray(importance, jnp.float32)
-    allowed = dict.fromkeys([shape[-1:], shape[:-2] + shape[-1:]])
+    allowed = dict.fromkeys([columns, stack + columns])
     if array.shape not in allowed:
         raise ValueError(
             f"importance has a value for each column, so for weights of shape {shape} its shape "
@@ -141,18 +205,24 @@ def _first(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape))) if mask.any() else ()
 
 
-def _check_representable(weights: jax.Array | QArray, result: QArray) -> None:
-    rows = jax.device_get(survey(weights, result))
+def _check_representable(weights: jax.Array | QArray, result: Parts) -> None:
+    rows = jax.device_get(survey(weights, result.matrices))
+
+    def blamed(at: tuple[int, ...]) -> str:
+        flat = np.ravel_multi_index((*at, rows.column[at]), weights.shape)
+        stored = np.unravel_index(flat, result.factors)
+        return f"weights{[int(stored[axis]) for axis in result.order]}"
+
     if at := _first(rows.not_finite > 0):
         raise ValueError(
-            f"weights{[*at, int(rows.column[at])]} is {rows.value[at]}, the first of "
+            f"{blamed(at)} is {rows.value[at]}, the first of "
             f"{rows.not_finite.sum()} that are not finite. Mend them first, for example with "
             "jnp.nan_to_num."
         )
     magnitudes = np.where(rows.overflowed, abs(rows.value), -1)
     if at := _first(rows.overflowed & (magnitudes == magnitudes.max())):
         raise ValueError(
-            f"weights{[*at, int(rows.column[at])]} is {rows.value[at]:g}, too large for "
-            f"{result.format.name}. Scale the weights down, or use a format with float32's range: "
-            "int8, int4, mxfp4 or bf16."
+            f"{blamed(at)} is {rows.value[at]:g}, too large for "
+            f"{result.matrices.format.name}. Scale the weights down, or use a format with "
+            "float32's range: int8, int4, mxfp4 or bf16."
         )

@@ -11,19 +11,23 @@ from jax.typing import ArrayLike, DTypeLike
 
 from qjax._ops.call import as_traced, check_weights
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.axes import Parts, is_as_stored
+from qjax.formats.qarray.convert import decoded_dtype, dequantize
 from qjax.formats.qarray.indices import as_indices, positions
+from qjax.formats.qarray.layout import gathered
 from qjax.formats.qarray.mesh import Placement, placement_of
-from qjax.formats.qarray.rows import rows_at
+from qjax.formats.qarray.permutation import unpermute
+from qjax.formats.qarray.rows import column_at, rows_at
+from qjax.formats.qarray.views import in_stored_order, is_permuted, permutations_of
 
 
-def take(w: QArray | ArrayLike, indices: Any, dtype: DTypeLike = jnp.float32) -> jax.Array:
+def take(w: QArray | ArrayLike, indices: Any, dtype: DTypeLike | None = None) -> jax.Array:
     """The rows of `w` `[N, K]` at integer `indices`, dequantized: `[*indices.shape, K]`.
 
     As in `jnp.take`, a negative index counts from the end, and one out of range gives NaN.
+    `dtype` defaults to a QArray's own, and for a plain array to float32.
     """
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"Rows dequantize to a floating type, not {np.dtype(dtype)}.")
-    return _take(w, as_indices(indices), np.dtype(dtype))
+    return _take(w, as_indices(indices), decoded_dtype(w, dtype))
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -38,11 +42,28 @@ def _take(w: QArray | jax.Array, indices: jax.Array, dtype: np.dtype[Any]) -> ja
     rows = positions(indices, n)
     if not isinstance(w, QArray):
         values = w.at[rows].get(mode="clip")
-    elif placement := placement_of(w, rows):
-        values = _over_mesh(w, rows, placement)
     else:
-        values = rows_at(w, rows)
+        values = _stored_rows(w, rows) if is_as_stored(w) else _rows_of_view(w, rows)
     return jnp.where(lax.expand_dims(rows >= 0, [-1]), values.astype(dtype), jnp.nan)
+
+
+def _stored_rows(w: QArray, rows: jax.Array) -> jax.Array:
+    if is_permuted(w):
+        return unpermute(_stored_rows(in_stored_order(w), rows), permutations_of(w))
+    placement = placement_of(w, rows)
+    return _over_mesh(w, rows, placement) if placement else rows_at(w, rows)
+
+
+def _rows_of_view(w: QArray, rows: jax.Array) -> jax.Array:
+    parts = Parts.of(w)
+    each = gathered(rows).ravel().clip(0)
+    if is_permuted(w) or len(parts.columns) > 1:
+        values = gathered(dequantize(w, jnp.float32))[each]
+    elif parts.column_axes == (1,):
+        values = dequantize(w.at[each].get(), jnp.float32)
+    else:  # These rows are stored as columns.
+        values = lax.map(functools.partial(column_at, parts.matrices), each)
+    return values.reshape(*rows.shape, w.shape[1])
 
 
 def _over_mesh(w: QArray, rows: jax.Array, placement: Placement) -> jax.Array:

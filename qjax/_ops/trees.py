@@ -1,6 +1,7 @@
 """Quantizing the weights within a pytree."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from qjax._ops.quantize import quantize
+from qjax._ops.quantize import Axes, quantize, quantize_along
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray, is_qarray
+from qjax.formats.qarray.axes import Parts
 from qjax.formats.qarray.convert import dequantize
 
 Rule = Callable[[jax.tree_util.KeyPath, Any], str | Format | None]
@@ -25,7 +27,8 @@ def quantize_tree(params: Any, rule: Rule) -> Any:
     """`params` with each array quantized to the format `rule(path, leaf)`, unless that is None.
 
     `path` is as in `jax.tree.map_with_path`. The rule sees the floating arrays and the QArrays.
-    A leaf is read as `[..., N, K]`, as Equinox and GGUF store weights; for Flax, see `qjax.nnx`.
+    A leaf is read as `[..., N, K]`, as Equinox and GGUF store weights, and a QArray keeps its axes.
+    `quantize_params` finds out the axes from a model's code.
     """
     if not callable(rule):
         raise TypeError(
@@ -39,13 +42,24 @@ def quantize_tree(params: Any, rule: Rule) -> Any:
         format = rule(path, leaf)
         return leaf if format is None else quantize_at(path, leaf, format)
 
-    return _map_tensors(convert, params)
+    return map_tensors(convert, params)
 
 
 def quantize_at(path: jax.tree_util.KeyPath, weights: Any, format: str | Format) -> QArray:
     """`quantize`, with errors that say which weights are meant."""
+    with naming(path):
+        if not is_qarray(weights):
+            return quantize(weights, format)
+        parts = Parts.of(weights)
+        axes = Axes(parts.stack_axes, parts.row_axes, parts.column_axes)
+        return quantize_along(weights, format, axes, None, None)
+
+
+@contextlib.contextmanager
+def naming(path: jax.tree_util.KeyPath) -> Iterator[None]:
+    """Puts a leaf's path into the errors of quantizing it."""
     try:
-        return quantize(weights, format)
+        yield
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(
@@ -54,12 +68,12 @@ def quantize_at(path: jax.tree_util.KeyPath, weights: Any, format: str | Format)
         ) from error
 
 
-def dequantize_tree(params: Any, dtype: DTypeLike = jnp.float32) -> Any:
-    """`params` with each QArray dequantized to `dtype`, and all else as it was."""
-    return _map_tensors(lambda _, w: dequantize(w, dtype) if is_qarray(w) else w, params)
+def dequantize_tree(params: Any, dtype: DTypeLike | None = None) -> Any:
+    """`params` with each QArray dequantized to `dtype` or its own, and all else as it was."""
+    return map_tensors(lambda _, w: dequantize(w, dtype) if is_qarray(w) else w, params)
 
 
-def _map_tensors(function: Callable[[jax.tree_util.KeyPath, Any], Any], params: Any) -> Any:
+def map_tensors(function: Callable[[jax.tree_util.KeyPath, Any], Any], params: Any) -> Any:
     """`map_with_path` over whole QArrays. `LazyTensors` become a dict, one at a time."""
 
     def visit(path: jax.tree_util.KeyPath, leaf: Any) -> Any:

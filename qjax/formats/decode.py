@@ -101,7 +101,7 @@ class Scales(NamedTuple):
 
     Attributes:
       delta: `scale * sub`, the distance between neighbouring levels.
-      minimum: `min_scale * submin`.
+      minimum: `min_scale * submin + delta * zero_point`.
     """
 
     delta: jax.Array | None = None
@@ -109,7 +109,11 @@ class Scales(NamedTuple):
 
     @classmethod
     def of(cls, terms: Terms) -> "Scales":
-        return cls(_times(terms.scale, terms.sub), _times(terms.min_scale, terms.submin))
+        delta, minimum = _times(terms.scale, terms.sub), _times(terms.min_scale, terms.submin)
+        if terms.zero_point is None:
+            return cls(delta, minimum)
+        shift: Any = _times(delta, terms.zero_point)
+        return cls(delta, shift if minimum is None else minimum + shift)
 
     def apply(
         self,
@@ -150,7 +154,10 @@ def weight_at(
     format: Format, terms: Terms, place: jax.Array | int, lookup: Lookup = gather
 ) -> jax.Array:
     """The float32 weight at `place`, 0 to 3, in each quad, exact to the bit. Elementwise."""
-    return Scales.of(terms).apply(level_of(format, code_at(terms, place), lookup))
+    level = level_of(format, code_at(terms, place), lookup)
+    if terms.zero_point is not None:  # As part of the minimum, it would be rounded on its own.
+        level, terms = level - terms.zero_point.astype(jnp.float32), terms._replace(zero_point=None)
+    return Scales.of(terms).apply(level)
 
 
 def split_quads(terms: Terms) -> tuple[Terms, jax.Array]:

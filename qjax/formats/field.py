@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from jax import lax
+from jax.typing import DTypeLike
 
 QUAD = 4  # Weights whose codes share a word: one operand of a byte dot product.
 EACH_BYTE = 0x01010101
@@ -46,7 +47,12 @@ def float32(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def bits_of(values: jax.Array) -> jax.Array:
+    """The field that holds these floats, as int32."""
+    return lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}").astype(jnp.int32)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Field:
     """Values of one width, spread evenly over the weights of a block.
 
@@ -57,20 +63,45 @@ class Field:
       signed: the file holds two's complement. Codes are unsigned, so the values are stored, and
         reach `decode`, with half their range added.
       per_row: the field occurs once, at the start of a row, and `source` counts from there.
+      float_dtype: the argument `dtype`: the float whose bits each value is, if it is one.
+        `to_fields` gives it as that float, and `decode` still sees the bits.
     """
 
     name: str
     source: np.ndarray
-    _: dataclasses.KW_ONLY
-    signed: bool = False
-    per_row: bool = False
+    signed: bool
+    per_row: bool
+    float_dtype: np.dtype[Any] | None = dataclasses.field(init=False)
 
-    def __post_init__(self) -> None:
-        if getattr(self.source, "ndim", None) != 2:
+    def __init__(
+        self,
+        name: str,
+        source: np.ndarray,
+        *,
+        signed: bool = False,
+        per_row: bool = False,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        if getattr(source, "ndim", None) != 2:
             raise TypeError(
-                f"Field {self.name!r} needs an array [count, width] of bit positions. Make it with "
+                f"Field {name!r} needs an array [count, width] of bit positions. Make it with "
                 "`packed` or `bits_from`, such as packed(byte=2, count=32, bits=4)."
             )
+        dtype = None if dtype is None else np.dtype(dtype)
+        vars(self).update(name=name, source=source, signed=signed, per_row=per_row)
+        vars(self).update(float_dtype=dtype)
+        if dtype is not None and (
+            signed or not jnp.issubdtype(dtype, jnp.floating) or 8 * dtype.itemsize != self.width
+        ):
+            raise TypeError(
+                f"Field {name!r} has {self.width} bits a value, so its dtype must be a float of "
+                f"that size, without signed=True, and not {dtype}. For integers, give no dtype."
+            )
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The declared float, or else the type of the stored words."""
+        return self.word_dtype if self.float_dtype is None else self.float_dtype
 
     @property
     def count(self) -> int:
@@ -87,7 +118,7 @@ class Field:
         return 1 << (self.width - 1).bit_length()
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def word_dtype(self) -> np.dtype[Any]:
         """The type of the stored words: int32, unless a whole block needs less."""
         total = self.count * self.bits
         return np.dtype(np.int32 if total >= 32 else np.uint16 if total == 16 else np.uint8)
@@ -149,6 +180,13 @@ class Field:
                 f"Field {self.name!r} has {self.width} bits a value; the limit is "
                 f"{widest}. Split it into several fields."
             )
+
+
+class UpperBits(Field):
+    """More bits for the values of the field before it, with which `to_fields` joins them.
+
+    Stored widths are powers of two, so this is how a value of any other width wastes nothing.
+    """
 
 
 class EvenSigns(Field):

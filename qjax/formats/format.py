@@ -16,7 +16,7 @@ from qjax.formats.field import QUAD, Field
 
 
 class Terms(NamedTuple):
-    """The parts of `weight = (scale * sub) * level - min_scale * submin`.
+    """The parts of `weight = (scale * sub) * (level - zero_point) - min_scale * submin`.
 
     A term that a format lacks is None. `level` is `code - zero`, or `levels[code]`.
 
@@ -27,6 +27,7 @@ class Terms(NamedTuple):
       sub: an int32 in [-128, 255].
       min_scale: float32.
       submin: an int32.
+      zero_point: an int32.
     """
 
     codes: jax.Array | tuple[jax.Array, ...]
@@ -34,6 +35,7 @@ class Terms(NamedTuple):
     sub: jax.Array | None = None
     min_scale: jax.Array | None = None
     submin: jax.Array | None = None
+    zero_point: jax.Array | None = None
 
 
 class Fields:
@@ -94,7 +96,8 @@ class Format:
         code, or an elementwise function from int32 codes to float32.
       codebook: the int32 table behind `Fields.lookup`.
       quantize: chooses the fields' values for given weights.
-      any_length: whether a row may end within a block.
+      any_length: whether a row may end within a block, and its bytes with it.
+      padded: whether a row may end within a block, whose bytes are then all there.
       transcoding: see `Transcoding`.
       ggml_type: the type id in a GGUF file.
     """
@@ -109,6 +112,7 @@ class Format:
     codebook: np.ndarray | None = None
     quantize: Quantizer | None = None
     any_length: bool = False
+    padded: bool = False
     transcoding: Transcoding | None = None
     ggml_type: int | None = None
 
@@ -145,7 +149,8 @@ class Format:
         if self.any_length and not self._can_end_anywhere():
             raise ValueError(
                 f"{self.name}: with any_length, a row's bytes end with its last weight. So a block "
-                "must hold only its weights, in order, and scales must be per_row."
+                "must hold only its weights, in order, and scales must be per_row. Or give "
+                "padded=True."
             )
 
     def _can_end_anywhere(self) -> bool:
@@ -188,10 +193,11 @@ class Format:
 
     def fits(self, k: int) -> bool:
         """Whether a row can hold `k` weights."""
-        return k > 0 and (self.any_length or k % self.block_size == 0)
+        return k > 0 and (self.any_length or self.padded or k % self.block_size == 0)
 
     def row_bytes(self, k: int) -> int:
         """The size in a file of a row of `k` weights."""
+        k += -k % self.block_size if self.padded else 0
         return self.header_bytes + pl.cdiv(k * self.block_bytes, self.block_size)
 
     @functools.cached_property
@@ -224,7 +230,7 @@ class Format:
 
     @property
     def has_minimum(self) -> bool:
-        return not self._term_spans.keys().isdisjoint({"min_scale", "submin"})
+        return not self._term_spans.keys().isdisjoint({"min_scale", "submin", "zero_point"})
 
     def __repr__(self) -> str:
         return f"Format({self.name!r})"

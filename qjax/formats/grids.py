@@ -54,7 +54,7 @@ def _point_of_eight(f: Fields, index: jax.Array) -> jax.Array:
     return (f.lookup(index) >> ((f.quad & 1) * 4)) & (0x0F * EACH_BYTE)
 
 
-_D = Field("d", packed(byte=0, bits=16))
+_D = Field("d", packed(byte=0, bits=16), dtype=np.float16)
 _GROUP = np.arange(8)[:, np.newaxis]  # Of 32 weights.
 _EIGHT = np.arange(4)  # Within a group.
 
@@ -223,7 +223,7 @@ IQ1_M = Format(
         Field("index_high", _IQ1_M_NIBBLES[:, :3]),
         Field("down", _IQ1_M_NIBBLES[:, 3:]),
         Field("sub", _IQ1_M_SCALES[:, :12].reshape(16, 3)),
-        Field("d", _IQ1_M_SCALES[:, 12:].reshape(1, 16)),
+        Field("d", _IQ1_M_SCALES[:, 12:].reshape(1, 16), dtype=np.float16),
     ),
     decode=_decode_iq1,
     max_code=18,

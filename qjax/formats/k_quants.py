@@ -17,8 +17,8 @@ def _six_bit_values(byte: int, nibble: int) -> np.ndarray:
 
 
 _SCALES_AND_MINIMUMS = (
-    Field("d", packed(byte=0, bits=16)),
-    Field("dmin", packed(byte=2, bits=16)),
+    Field("d", packed(byte=0, bits=16), dtype=np.float16),
+    Field("dmin", packed(byte=2, bits=16), dtype=np.float16),
     Field("sub", _six_bit_values(byte=4, nibble=0)),
     Field("submin", _six_bit_values(byte=8, nibble=1)),
 )
@@ -31,8 +31,8 @@ Q2_K = Format(
         Field("sub", packed(byte=0, count=16, bits=8)[:, :4]),
         Field("submin", packed(byte=0, count=16, bits=8)[:, 4:]),
         Field("codes", packed(byte=16, count=256, bits=2, run=32)),
-        Field("d", packed(byte=80, bits=16)),
-        Field("dmin", packed(byte=82, bits=16)),
+        Field("d", packed(byte=80, bits=16), dtype=np.float16),
+        Field("dmin", packed(byte=82, bits=16), dtype=np.float16),
     ),
     decode=lambda f: Terms(f.codes, float16(f.d), f.sub, float16(f.dmin), f.submin),
     max_code=3,
@@ -54,7 +54,7 @@ Q3_K = Format(
         Field("codes", packed(byte=32, count=256, bits=2, run=32)),
         Field("sub", packed(byte=96, count=16, bits=4, run=8)),
         Field("sub_high", packed(byte=104, count=16, bits=2, run=4)),
-        Field("d", packed(byte=108, bits=16)),
+        Field("d", packed(byte=108, bits=16), dtype=np.float16),
     ),
     decode=lambda f: Terms(f.codes | (f.high << 2), float16(f.d), (f.sub | (f.sub_high << 4)) - 32),
     max_code=7,
@@ -112,7 +112,7 @@ Q6_K = Format(
         Field("codes", packed(byte=0, count=256, bits=4, run=64)),
         Field("high", packed(byte=128, count=256, bits=2, run=32)),
         Field("sub", packed(byte=192, count=16, bits=8), signed=True),
-        Field("d", packed(byte=208, bits=16)),
+        Field("d", packed(byte=208, bits=16), dtype=np.float16),
     ),
     decode=lambda f: Terms(f.codes | (f.high << 4), float16(f.d), f.sub - 128),
     max_code=63,

@@ -1,5 +1,7 @@
 """ggml's simplest formats: a float16 scale, and perhaps a minimum, for each block."""
 
+import numpy as np
+
 from qjax.formats.field import Field, float16, packed
 from qjax.formats.format import Format, Terms
 from qjax.formats.quantizers.alphabets import Integers, Table
@@ -7,8 +9,8 @@ from qjax.formats.quantizers.rounding import Legacy, signed_bytes
 from qjax.formats.quantizers.scales import Float16
 from qjax.formats.quantizers.search import Search
 
-_D = Field("d", packed(byte=0, bits=16))
-_M = Field("m", packed(byte=2, bits=16))
+_D = Field("d", packed(byte=0, bits=16), dtype=np.float16)
+_M = Field("m", packed(byte=2, bits=16), dtype=np.float16)
 
 
 def _nibbles(byte: int) -> Field:

@@ -33,7 +33,7 @@ IQ4_NL = Format(
     ggml_type=20,
     block_size=32,
     fields=(
-        Field("d", packed(byte=0, bits=16)),
+        Field("d", packed(byte=0, bits=16), dtype=np.float16),
         Field("codes", packed(byte=2, count=32, bits=4, run=16)),
     ),
     decode=lambda f: Terms(f.codes, float16(f.d)),
@@ -47,7 +47,7 @@ IQ4_XS = Format(
     ggml_type=23,
     block_size=256,
     fields=(
-        Field("d", packed(byte=0, bits=16)),
+        Field("d", packed(byte=0, bits=16), dtype=np.float16),
         Field("sub", np.hstack([packed(byte=4, count=8, bits=4), packed(byte=2, count=8, bits=2)])),
         Field("codes", packed(byte=8, count=256, bits=4, run=16)),
     ),

@@ -6,6 +6,7 @@ import warnings
 import weakref
 
 from qjax.formats import grids, k_quants, legacy, nonlinear, rowwise, ternary
+from qjax.formats.affine_family import affine_named
 from qjax.formats.format import Format
 from qjax.formats.trial import check_decode, store_alike
 
@@ -19,12 +20,12 @@ _replaced: weakref.WeakSet[Format] = weakref.WeakSet()  # Weights made with thes
 
 
 def names() -> tuple[str, ...]:
-    """The names of all formats, registered ones included."""
+    """The names of all formats, registered ones included, but for those that `affine` makes."""
     return tuple(_FORMATS)
 
 
 def is_built_in(format: Format) -> bool:
-    return format in _BUILT_IN
+    return format in _BUILT_IN or affine_named(format.name) is format
 
 
 def register(format: Format) -> Format:
@@ -34,7 +35,7 @@ def register(format: Format) -> Format:
     """
     if not isinstance(format, Format):
         raise TypeError(f"register takes a qjax.formats.Format, not {type(format).__name__}.")
-    if (earlier := _FORMATS.get(format.name)) is format:
+    if (earlier := _FORMATS.get(format.name)) is format or is_built_in(format):
         return format
     if earlier and is_built_in(earlier):
         raise ValueError(
@@ -56,7 +57,7 @@ def register(format: Format) -> Format:
 
 def stored_name(format: Format) -> str:
     """The name to store weights under. Raises if they would come back as others."""
-    now = _FORMATS.get(format.name, format)
+    now = _FORMATS.get(format.name) or affine_named(format.name) or format
     if now is not format and not store_alike(now, format):
         raise ValueError(
             f"These weights have an earlier declaration of {format.name!r}, and would load as "
@@ -73,6 +74,8 @@ def get(format: str | Format) -> Format:
         raise TypeError(f"A format is given by its name, such as 'q4_k', not by {format!r}.")
     if format.lower() in _FORMATS:
         return _FORMATS[format.lower()]
+    if spelled := affine_named(format.lower()):
+        return spelled
     guess = difflib.get_close_matches(format.lower(), _FORMATS, n=1)
     hint = f" Did you mean {guess[0]!r}?" if guess else ""
     raise ValueError(f"Unknown format {format!r}.{hint} The formats are {', '.join(_FORMATS)}.")

@@ -6,7 +6,7 @@ from qjax.formats.field import Field, bfloat16, float16, float32, packed
 from qjax.formats.format import Format, Terms
 from qjax.formats.quantizers.rounding import Cast, PerRow
 
-_SCALE = Field("scale", packed(byte=0, bits=32), per_row=True)
+_SCALE = Field("scale", packed(byte=0, bits=32), per_row=True, dtype=jnp.float32)
 _HALVES = packed(byte=0, count=32, bits=16)
 _BYTES = (Field("low", _HALVES[:, :8]), Field("high", _HALVES[:, 8:]))
 

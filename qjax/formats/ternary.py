@@ -58,7 +58,7 @@ def _with_scales(words: np.ndarray, blocks: np.ndarray) -> np.ndarray:
     return result
 
 
-_D = Field("d", packed(byte=64, bits=16))
+_D = Field("d", packed(byte=64, bits=16), dtype=np.float16)
 _SEARCH = Search(
     group_size=256,
     alphabet=Integers(-1, 1),

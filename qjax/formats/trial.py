@@ -10,25 +10,26 @@ from qjax.formats.format import Format
 
 _ROWS = 4096
 _SUB_RANGE = (-128, 255)
-_TYPES = {"scale": "float32", "sub": "int32", "min_scale": "float32", "submin": "int32"}
+_TYPES = dict.fromkeys(["scale", "min_scale"], "float32")
+_TYPES |= dict.fromkeys(["sub", "submin", "zero_point"], "int32")
 
 
 def _random_words(format: Format) -> dict[str, np.ndarray]:
     random = np.random.default_rng(0)
     words = {
-        field.name: random.integers(0, 2**32, (field.words, _ROWS)).astype(field.dtype)
+        field.name: random.integers(0, 2**32, (field.words, _ROWS)).astype(field.word_dtype)
         for field in format.fields
     }
     for field in format.fields:  # Stored values may be wider than the file's, with zeros on top.
         used = sum((2**field.width - 1) << int(at) for at in field.shifts(format.block_size))
-        words[field.name] &= np.int64(used).astype(field.dtype)
+        words[field.name] &= np.int64(used).astype(field.word_dtype)
     return words
 
 
 def store_alike(first: Format, second: Format) -> bool:
     """Whether each would read the other's stored words as the same weights."""
     layouts = [
-        [(field.name, field.dtype, field.words, field.per_row) for field in format.fields]
+        [(field.name, field.word_dtype, field.words, field.per_row) for field in format.fields]
         for format in (first, second)
     ]
     if layouts[0] != layouts[1]:

@@ -233,7 +233,7 @@ def _decode_by_panels(
     problem: Problem, t: Tiling, step: Step, inputs: Reader, weights: Reader, y_ref: Ref
 ) -> None:
     one_block = {
-        field.name: jax.ShapeDtypeStruct((field.words, t.lanes), field.dtype)
+        field.name: jax.ShapeDtypeStruct((field.words, t.lanes), field.word_dtype)
         for field in problem.format.fields
     }
     parts, structure = jax.tree.flatten(jax.eval_shape(step.decode, one_block))

@@ -64,7 +64,7 @@ def assert_parity(
     if tolerance is None:
         tolerance = _promised_nmse(y, np.asarray(x).dtype, activations, precision)
     actual, rows = _float64(y), _float64(x)
-    weights = _float64(dequantize(w) if isinstance(w, QArray) else w)
+    weights = _float64(dequantize(w, jnp.float32) if isinstance(w, QArray) else w)
     if weights.ndim < 2 or rows.shape[-1:] != weights.shape[-1:]:
         raise ValueError(
             f"x must be [..., K] and w [..., N, K], not {rows.shape} and {weights.shape}."

@@ -135,7 +135,7 @@ def _evaluate(format: Format, values: Choices) -> _Parts:
     with jax.ensure_compile_time_eval():
         quad = jax.device_put(np.arange(_SAMPLES, dtype=np.int32) % (format.block_size // QUAD))
         terms = decode(format, {field.name: words(field) for field in format.fields}, quad, lookup)
-        level = weight_at(format, Terms(terms.codes), 0, lookup)
+        level = weight_at(format, Terms(terms.codes, zero_point=terms.zero_point), 0, lookup)
 
     def host(term: jax.Array | None) -> np.ndarray:
         with np.errstate(invalid="ignore"):  # Widening a signalling NaN.

@@ -158,8 +158,8 @@ def test_one_token_runs_one_row_for_each_of_its_experts():
     [
         (lambda s: s[3], IndexError, "3 is out of range"),
         (lambda s: s[0][-34], IndexError, "-34 is out of range"),
-        (lambda s: s[:, 0], IndexError, "Index in steps"),
-        (lambda s: s[...], IndexError, "integers and slices"),
+        (lambda s: s[0, 0, 0, 0], IndexError, "[Tt]oo many|up to 3 indices"),
+        (lambda s: s[..., 0, ...], IndexError, "one ellipsis"),
         (lambda s: s[1.0], TypeError, "integers, not float"),
         (lambda s: qjax.take(s[0], np.ones(N, bool)), TypeError, "integers, not bool"),
         (lambda s: qjax.take(s, 0), ValueError, "Pick one"),

@@ -55,7 +55,7 @@ def test_64_bit_mode_changes_no_type(format):
     with jax.enable_x64():
         wide = jax.eval_shape(lambda w: qjax.quantize(w, format, importance=importance), weights)
     assert [leaf.dtype for leaf in jax.tree.leaves(wide)] == [
-        field.dtype for field in wide.format.fields
+        field.word_dtype for field in wide.format.fields
     ]
 
 

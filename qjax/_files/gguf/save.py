@@ -15,7 +15,7 @@ from qjax._files.gguf.load import Model, Tensor, is_shard
 from qjax._files.gguf.values import encode_string, encode_value, is_nested
 from qjax._files.replace import replacing
 from qjax.formats.qarray import QArray
-from qjax.formats.qarray.convert import to_bytes
+from qjax.formats.qarray.convert import check_has_bytes, to_bytes
 
 _VERSION = 3
 _COPY_BYTES = 1 << 22
@@ -79,6 +79,11 @@ def plan_tensor(name: str, tensors: Mapping[str, Tensor]) -> Planned:
         raise TypeError("save_gguf writes on the host. Call it outside jit.")
     if tensor.ndim > MAX_RANK:
         raise ValueError(f"Tensor {name!r} has {tensor.ndim} axes; the limit is {MAX_RANK}.")
+    if isinstance(tensor, QArray):
+        try:
+            check_has_bytes(tensor)
+        except ValueError as error:
+            raise ValueError(f"Cannot save tensor {name!r}. {error}") from None
     kind = tensor.format if isinstance(tensor, QArray) else tensor.dtype
     type_id = tensor_types.id_of(name, kind)
     # The mapping may be lazy, so the tensor is fetched again and not kept.

@@ -8,52 +8,76 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.lib.array_utils import normalize_axis_index
 
 import qjax  # The operators call up to its kernels.
 from qjax.formats.format import Format
-from qjax.formats.qarray import views
-from qjax.formats.qarray.indices import as_indices
+from qjax.formats.qarray import cut, reshape, views
+from qjax.formats.qarray.axes import AS_STORED, Arrangement, Parts, arranged
+from qjax.formats.qarray.indices import Indices, entries_of, is_everything, is_scalar, select
 from qjax.formats.qarray.layout import LAYOUT_VERSION, TILE, Words, tiles_for
 from qjax.formats.qarray.structure import Structure
 from qjax.formats.qarray.vmap_guard import refuse_misread_vmap_axes
 
 ViewIndex = jax.Array | np.ndarray
-_State = tuple[bytes, dict[str, jax.Array], ViewIndex | None]
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class QArray:
-    """Weights `[..., N, K]`, quantized along K and kept packed.
+    """Weights that are quantized along some of their axes, and kept packed.
 
-    Make one with `quantize`, `from_bytes` or `load_gguf`. `x @ w.T` and `w @ v` are `qmatmul`.
-    `w[i]` is a view of a stack, and rows of a matrix.
+    Make one with `quantize`, `from_fields`, `from_bytes` or `load_gguf`. `x @ w` and `w @ v` are
+    `qmatmul`. `w[i]` is a view of a stack, and rows of a matrix.
     """
 
     __module__ = "qjax.formats.qarray"
-    __slots__ = ("_index", "_structure", "_words")
+    __slots__ = ("_index", "_permutation", "_structure", "_words")
     __array_ufunc__ = None  # Makes NumPy's operators defer to ours.
 
+    # This class holds matrices [*stack, N, K]. Its subclasses hold one of it, and have no leaves
+    # of their own, so code that reads leaves starts from `_matrices`.
     _structure: Structure
     # Each field as [*index.shape, *indexed axes, *visible axes, tiles, words along K, TILE].
     _words: dict[str, jax.Array]
     # Only in a view: the position along the indexed axes, flattened, and within their range.
     _index: ViewIndex | None
+    # Only if the structure is `permuted`: which column each stored one is, as int32 [..., K].
+    _permutation: jax.Array | None
 
-    def __init__(self, structure: Structure, words: Words, index: ViewIndex | None = None) -> None:
+    def __init__(
+        self,
+        structure: Structure,
+        words: Words,
+        index: ViewIndex | None = None,
+        permutation: jax.Array | None = None,
+    ) -> None:
         self._structure = structure
         self._words = {field.name: words[field.name] for field in structure.format.fields}
         self._index = index
+        self._permutation = permutation if structure.permuted else None
 
-    def _with(self, words: Words, index: ViewIndex | None = None, **structure: Any) -> "QArray":
-        """A QArray of other leaves, whose structure is this one's but for what is named."""
-        return QArray(dataclasses.replace(self._structure, **structure), words, index)
+    def _with(
+        self,
+        words: Words,
+        index: ViewIndex | None = None,
+        permutation: jax.Array | None = None,
+        **structure: Any,
+    ) -> "QArray":
+        """A QArray of other words. Its permutation and structure are this one's, unless named."""
+        permutation = self._permutation if permutation is None else permutation
+        return QArray(dataclasses.replace(self._structure, **structure), words, index, permutation)
 
     @property
-    def format(self) -> Format:
-        return self._structure.format
+    def _matrices(self) -> "QArray":
+        return self
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def _arrangement(self) -> Arrangement:
+        return AS_STORED
+
+    @property
+    def _stored_shape(self) -> tuple[int, ...]:
         structure = self._structure
         field = self.format.block_fields[0]
         stored = np.shape(self._words[field.name])
@@ -75,6 +99,14 @@ class QArray:
         return (*stored[:outer], *stored[outer + structure.indexed_axes : -3], n, k)
 
     @property
+    def format(self) -> Format:
+        return self._matrices._structure.format
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._stored_shape if self._matrices is self else Parts.of(self).shape
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -84,63 +116,84 @@ class QArray:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type that the weights decode to."""
-        return np.dtype(np.float32)
+        """The type that the weights stand for, and decode to unless another is asked for."""
+        return np.dtype(self._matrices._structure.dtype)
 
     @property
     def nbytes(self) -> int:
         """The memory that these weights take."""
-        matrix = sum(
-            math.prod(words.shape[-3:]) * words.dtype.itemsize for words in self._words.values()
-        )
-        return math.prod(self.shape[:-2]) * matrix
+        stored = self._matrices
+        matrix = sum(math.prod(a.shape[-3:]) * a.dtype.itemsize for a in stored._words.values())
+        matrix += 4 * stored.shape[-1] * views.is_permuted(stored)
+        return math.prod(stored.shape[:-2]) * matrix
 
     @property
-    def T(self) -> "TransposedQArray":
-        _check_matrix(self)
-        return self.mT
+    def T(self) -> "QArray":
+        return self.transpose()
 
     @property
-    def mT(self) -> "TransposedQArray":
-        return TransposedQArray(self)
+    def mT(self) -> "QArray":
+        return self.swapaxes(-1, -2)
+
+    @property
+    def at(self) -> cut.At:
+        """`w.at[index].get()` and `w.at[index].set(values)`, which keep the weights packed."""
+        return cut.At(self)
+
+    def transpose(self, *axes: Any) -> "QArray":
+        """A view with the axes in another order, as for any array."""
+        axes = _as_sequence(axes) if axes not in ((), (None,)) else tuple(range(self.ndim))[::-1]
+        return reshape.transpose(self, axes)
+
+    def swapaxes(self, first: int, second: int) -> "QArray":
+        axes = list(range(self.ndim))
+        first, second = (normalize_axis_index(axis, len(axes)) for axis in (first, second))
+        axes[first], axes[second] = second, first
+        return reshape.transpose(self, axes)
+
+    def reshape(self, *shape: Any) -> "QArray":
+        """A view of another shape, which may not merge the quantized axes with others."""
+        return reshape.reshape(self, _as_sequence(shape))
+
+    def astype(self, dtype: DTypeLike) -> "QArray":
+        """The same weights, standing for `dtype`. They are rounded to it only when decoded."""
+        if not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(f"Weights stand for a floating type, not {np.dtype(dtype)}.")
+        stored, name = self._matrices, np.dtype(jax.dtypes.canonicalize_dtype(dtype)).name
+        return arranged(stored._with(stored._words, stored._index, dtype=name), self._arrangement)
 
     def __matmul__(self, v: Any) -> jax.Array:
-        if not isinstance(v, jax.Array | np.ndarray):
+        if not isinstance(v, jax.Array | np.ndarray | QArray):
             return NotImplemented
-        return qjax.qmatmul(v, self) if v.ndim < 2 else qjax.qmatmul(v.mT, self).mT
+        _check_inner_sizes(self, v)
+        if self.ndim == 1:
+            return (self[np.newaxis] @ v).squeeze(-min(v.ndim, 2))
+        x: Any = v
+        return qjax.qmatmul(x, self) if v.ndim < 2 else qjax.qmatmul(x.mT, self).mT
 
-    def __rmatmul__(self, x: Any) -> NoReturn:
-        raise TypeError(
-            f"{self!r} is [N, K] and multiplies along K: write x @ w.T or w @ v. A kernel that is "
-            "[K, N], as in Flax, must be transposed before it is quantized."
-        )
+    def __rmatmul__(self, x: Any) -> jax.Array:
+        if hasattr(x, "shape"):
+            _check_inner_sizes(x, self)
+        if self.ndim == 1:
+            return qjax.qmatmul(x, self[np.newaxis]).squeeze(-1)
+        return qjax.qmatmul(x, self.mT)
 
     def __getitem__(self, key: Any) -> Any:
-        """One integer gives a view of a stack, other indices a copy; of a matrix, decoded rows."""
-        first, *rest = (key or (slice(None),)) if isinstance(key, tuple) else (key,)
-        if first is None or first is ...:
-            raise IndexError(
-                f"A QArray is indexed by integers and slices, not by {first}. For its values use "
-                "qjax.dequantize, and for Flax layers qjax.nnx.quantize_linears."
-            )
-        size = len(self)
-        if isinstance(first, int | np.integer) and not -size <= first < size:
-            raise IndexError(f"Index {first} is out of range for {self!r}.")
-        index = as_indices(np.arange(size)[first] if isinstance(first, slice) else first)
-        picked: QArray | jax.Array
-        if self.ndim == 2:
-            picked = qjax.take(self, index)
-        elif index.ndim == 0:
-            picked = views.view(self, index)
-        else:
-            picked = jax.tree.map(lambda words: jnp.asarray(words)[index], views.materialize(self))
-        if not rest:
-            return picked
-        if index.ndim:
-            raise IndexError(
-                "Only a QArray's last index may be a slice or an array. Index in steps."
-            )
-        return picked[tuple(rest)]
+        """`w.at[key].get()`, except that rows of a matrix are decoded, as by `take`."""
+        entries = entries_of(key)
+        while len(entries) > 1 and is_everything(entries[-1]) and len(entries) <= self.ndim:
+            entries = entries[:-1]
+        depth = self.ndim - 2
+        if not 0 <= depth < len(entries) or not all(map(is_scalar, entries[:depth])):
+            return self.at[entries].get()
+        rows, *rest = entries[depth:]
+        if rows is None or rows is ... or (rest and not is_scalar(rows)):
+            return self.at[entries].get()
+        matrix = self.at[entries[:depth]].get() if depth else self
+        if not isinstance(rows, Indices):
+            rows = select((rows,), matrix).positions[0][..., 0]
+        picked = qjax.take(matrix, rows)
+        return picked[tuple(rest)] if rest else picked
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -150,42 +203,51 @@ class QArray:
 
     def __repr__(self) -> str:
         try:
-            return f"QArray({self.format.name}, shape={self.shape})"
+            about, axes = f"shape={self.shape}", Parts.of(self).column_axes
         except ValueError:  # Tree utilities put anything in the leaves.
-            return f"QArray({self.format.name}, leaves={self._words})"
+            return f"QArray({self.format.name}, leaves={self._matrices._words})"
+        if axes != (self.ndim - 1,):
+            about += f", axis={axes if len(axes) > 1 else axes[0]}"
+        about += "" if self.dtype == np.float32 else f", dtype={self.dtype}"
+        return f"QArray({self.format.name}, {about})"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
         raise TypeError(
             f"{self!r} does not turn into an array implicitly. Use qjax.dequantize(w) for its "
-            "values, qjax.to_bytes(w) for its bytes, or qjax.qmatmul(x, w) to multiply."
+            "values, qjax.to_bytes(w) for its bytes, x @ w to multiply, or qjax.lift to run code "
+            "that was written for arrays."
         )
 
-    def __getstate__(self) -> _State:
-        return self._structure.serialize(), self._words, self._index
+    def __getstate__(self) -> Any:
+        return self._structure.serialize(), self._words, self._index, self._permutation
 
-    def __setstate__(self, state: _State) -> None:
-        structure, self._words, self._index = state
-        self._structure = Structure.deserialize(structure)
+    def __setstate__(self, state: Any) -> None:
+        structure, *leaves = state
+        QArray.__init__(self, Structure.deserialize(structure), *leaves)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Structure]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         # Checkpoints keep only names and arrays, so the names say all that the shapes do not.
         rows, padding = self._structure.segment_rows, self._structure.k_padding
         prefix = f"{self.format.name}_v{LAYOUT_VERSION}_"
         prefix += f"rows{rows}_" if rows % TILE else ""
         prefix += f"pad{padding}_" if padding else ""
+        prefix += "permuted_" if self._structure.permuted else ""
         leaves: list[tuple[str, Any]] = [
             (prefix + name, words) for name, words in self._words.items()
         ]
         if self._structure.indexed_axes:
             leaves.append(("view_index", self._index))
+        if self._structure.permuted:
+            leaves.append(("permutation", self._permutation))
         return [(jax.tree_util.DictKey(key), leaf) for key, leaf in leaves], self._structure
 
-    def tree_flatten(self) -> tuple[list[Any], Structure]:
+    def tree_flatten(self) -> tuple[list[Any], Any]:
         index = [self._index] if self._structure.indexed_axes else []
-        return [*self._words.values(), *index], self._structure
+        permutation = [self._permutation] if self._structure.permuted else []
+        return [*self._words.values(), *index, *permutation], self._structure
 
     @classmethod
-    def tree_unflatten(cls, structure: Structure, leaves: Iterable[Any]) -> "QArray":
+    def tree_unflatten(cls, structure: Any, leaves: Iterable[Any]) -> "QArray":
         refuse_misread_vmap_axes(leaves := list(leaves))
         leaves = [_without_stale_mesh(leaf) for leaf in leaves]
         for leaf in leaves:
@@ -196,50 +258,21 @@ class QArray:
                     "optimizers and casts, for example with is_leaf=qjax.is_qarray."
                 )
         names = [field.name for field in structure.format.fields]
-        return cls(structure, dict(zip(names, leaves, strict=False)), *leaves[len(names) :])
+        index = leaves[len(names)] if structure.indexed_axes else None
+        return cls(structure, dict(zip(names, leaves, strict=False)), index, leaves[-1])
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class TransposedQArray:
-    """`w.T`: the right side of `x @ w.T`."""
-
-    __module__ = "qjax.formats.qarray"
-    __array_ufunc__ = None  # Makes NumPy's operators defer to ours.
-
-    mT: QArray
-
-    @property
-    def T(self) -> QArray:
-        _check_matrix(self.mT)
-        return self.mT
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        *leading, n, k = self.mT.shape
-        return (*leading, k, n)
-
-    @property
-    def ndim(self) -> int:
-        return self.mT.ndim
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.mT.dtype
-
-    def __rmatmul__(self, x: Any) -> jax.Array:
-        return qjax.qmatmul(x, self.mT)
-
-    def __matmul__(self, other: Any) -> NoReturn:
-        self.mT.__rmatmul__(other)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        self.mT.__array__()
+def _as_sequence(arguments: tuple[Any, ...]) -> tuple[int, ...]:
+    """A shape or axes, given as one argument or as several."""
+    return tuple(arguments[0]) if len(arguments) == 1 and np.ndim(arguments[0]) else arguments
 
 
-def _check_matrix(w: QArray) -> None:
-    if w.ndim != 2:
-        raise ValueError(f".T would reverse all the axes of {w!r}. Use .mT for the last two.")
+def _check_inner_sizes(left: Any, right: Any) -> None:
+    if not right.shape or left.shape[-1:] != right.shape[-2:][:1]:
+        raise ValueError(
+            f"Shapes {left.shape} @ {right.shape} do not match. Weights that are [N, K], as in "
+            "GGUF files, multiply as x @ w.T or w @ v."
+        )
 
 
 def _without_stale_mesh(leaf: Any) -> Any:

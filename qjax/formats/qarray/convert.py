@@ -16,9 +16,12 @@ from qjax.formats.decode import decode_rows, offset_at, weight_at
 from qjax.formats.format import Format
 from qjax.formats.qarray import layout
 from qjax.formats.qarray.array import QArray, is_qarray
+from qjax.formats.qarray.axes import Parts
+from qjax.formats.qarray.permutation import unpermute
 from qjax.formats.qarray.rows import drop_padding_rows
 from qjax.formats.qarray.structure import Structure
-from qjax.formats.qarray.views import materialize
+from qjax.formats.qarray.untiled import as_stored, check_rows_come_last
+from qjax.formats.qarray.views import is_permuted, materialize
 
 
 def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArray:
@@ -87,7 +90,10 @@ def to_bytes(w: QArray) -> np.ndarray:
         raise TypeError(
             f"to_bytes takes a QArray, not {type(w).__name__}. Use qjax.quantize first."
         )
-    *leading, n, k = w.shape
+    check_has_bytes(w)
+    if w.ndim == 1:
+        return to_bytes(w[np.newaxis])[0]
+    *leading, n, k = (w := as_stored(w)).shape
     rows = w._structure.segment_rows
     segments = math.prod(leading) * (n // rows if rows else 0)
     stored = {
@@ -97,16 +103,34 @@ def to_bytes(w: QArray) -> np.ndarray:
     return layout.pack_bytes(w.format, stored, rows, k).reshape(*leading, n, w.format.row_bytes(k))
 
 
-def dequantize(w: QArray | jax.Array | np.ndarray, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """The weights that `w` stands for. In float32 they are ggml's, to the bit."""
+def check_has_bytes(w: QArray) -> None:
+    """Raises unless a file can hold `w`: as rows along its last axis, and nothing else."""
+    check_rows_come_last(w)
+    if is_permuted(w):
+        raise ValueError(
+            f"The columns of {w!r} are stored in another order, for which bytes have no room. Use "
+            "qjax.to_fields or a checkpoint, or requantize it with qjax.quantize."
+        )
+
+
+def decoded_dtype(w: Any, dtype: DTypeLike | None) -> np.dtype[Any]:
+    """`dtype` if it is given, else a QArray's own, else float32."""
+    if dtype is None:
+        return w.dtype if isinstance(w, QArray) else np.dtype(np.float32)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"Weights dequantize to a floating type, not {np.dtype(dtype)}.")
+    return np.dtype(dtype)
+
+
+def dequantize(w: QArray | jax.Array | np.ndarray, dtype: DTypeLike | None = None) -> jax.Array:
+    """The weights that `w` stands for, in its own dtype. In float32 they are ggml's, to the bit."""
+    dtype = decoded_dtype(w, dtype)
     if isinstance(w, QArray):
-        return _dequantize(w, np.dtype(dtype))
+        return _dequantize(w, dtype)
     if any(map(is_qarray, jax.tree.leaves(w, is_leaf=is_qarray))):
         raise TypeError(
             f"dequantize takes one QArray or array, not a {type(w).__name__}. Use "
-            "qjax.dequantize_tree for a tree, and dequantize(w).T for w.T."
+            "qjax.dequantize_tree for a tree."
         )
     return jnp.asarray(w).astype(dtype)
 
@@ -120,6 +144,11 @@ def offsets(w: QArray) -> jax.Array:
 def _dequantize(
     w: QArray, dtype: np.dtype[Any], value_at: Callable[..., jax.Array] = weight_at
 ) -> jax.Array:
-    tiles = decode_rows(w.format, materialize(w)._words, value_at).astype(dtype)
+    parts = Parts.of(w)
+    w = materialize(parts.matrices)
+    tiles = decode_rows(w.format, w._words, value_at).astype(dtype)
     rows = jax.lax.collapse(tiles.swapaxes(-1, -2), -3, -1)
-    return drop_padding_rows(w, rows, axis=-2)[..., : w.shape[-1]]
+    values = drop_padding_rows(w, rows, axis=-2)[..., : w.shape[-1]]
+    if w._permutation is not None:
+        values = unpermute(values, jnp.expand_dims(w._permutation, -2))
+    return values.reshape(parts.factors).transpose(parts.order)

@@ -40,7 +40,7 @@ def word_types(format: Format, shape: Sequence[int]) -> dict[str, jax.ShapeDtype
     blocks = pl.cdiv(k, format.block_size)
     return {
         field.name: jax.ShapeDtypeStruct(
-            (*leading, tiles_for(n), words_of_blocks(field, 0, blocks).size, TILE), field.dtype
+            (*leading, tiles_for(n), words_of_blocks(field, 0, blocks).size, TILE), field.word_dtype
         )
         for field in format.fields
     }
@@ -65,13 +65,19 @@ def as_one_stack(words: jax.Array) -> jax.Array:
     return jnp.reshape(words, (math.prod(words.shape[:-3]), *words.shape[-3:]))
 
 
+def gathered(array: Any) -> Any:
+    """`array`, no longer split over explicit mesh axes, across which few operations can cut."""
+    sharding = jax.typeof(array).sharding
+    return jax.reshard(array, sharding.update(spec=jax.P())) if any(sharding.spec) else array
+
+
 def pack_values(format: Format, field: Field, values: jax.Array) -> jax.Array:
     """A field's stored array, from its values `[tiles * TILE, blocks, count]`."""
     rows, blocks, _ = values.shape
     shifts = field.shifts(format.block_size).astype(np.int32)
     values = values.reshape(rows // TILE, TILE, blocks * field.words, len(shifts))
     words = jnp.sum(values << shifts.reshape(1, 1, 1, -1), axis=-1, dtype=jnp.int32)
-    return words.astype(field.dtype).swapaxes(-1, -2)
+    return words.astype(field.word_dtype).swapaxes(-1, -2)
 
 
 def unpack_bytes(

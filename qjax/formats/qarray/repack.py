@@ -73,7 +73,7 @@ def read_fields(
         words[word] ^= route.flips[word]
     for field, part in zip(fields, _split(fields, words), strict=True):
         target = out[field.name].reshape(tiles, -1, field.words, tile)
-        _lanes(target)[...] = _lanes(part.astype(field.dtype, copy=False)).transpose(1, 2, 0)
+        _lanes(target)[...] = _lanes(part.astype(field.word_dtype, copy=False)).transpose(1, 2, 0)
 
 
 def write_fields(

@@ -9,17 +9,19 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from qjax.formats.qarray.array import QArray
-from qjax.formats.qarray.layout import TILE, tiles_for
+from qjax.formats.qarray.axes import Parts, is_as_stored, leading_factor
+from qjax.formats.qarray.layout import TILE
 from qjax.formats.qarray.mesh import partition_spec, shards, spec_of
-from qjax.formats.qarray.rows import drop_padding_rows
+from qjax.formats.qarray.rows import drop_padding_rows, in_tiles
+from qjax.formats.qarray.structure import Spec
 from qjax.formats.qarray.views import materialize
 
 
 def shard(w: Any, sharding: NamedSharding) -> Any:
-    """`w` placed by a `sharding` of its logical axes, `[..., N, K]`.
+    """`w` placed by a `sharding` of its logical axes.
 
-    Products with the result run where its parts lie. Under `jax.shard_map`, give it the same
-    PartitionSpec. A plain array is placed with `jax.device_put`.
+    Products with the result run where its parts lie. Under `jax.shard_map`, give weights
+    `[..., N, K]` the same PartitionSpec. A plain array is placed with `jax.device_put`.
     """
     if not isinstance(sharding, NamedSharding):
         raise TypeError(f"shard takes a NamedSharding(mesh, P(...)), not {sharding!r}.")
@@ -27,7 +29,30 @@ def shard(w: Any, sharding: NamedSharding) -> Any:
         return jax.device_put(w, sharding)
     if len(sharding.spec) > w.ndim:
         raise ValueError(f"{sharding.spec} has more entries than {w!r} has axes.")
-    spec = spec_of(sharding.spec, w.ndim)
+    axes, spec = Parts.of(w), spec_of(sharding.spec, w.ndim)
+    placed = _shard_matrices(axes.matrices, sharding, _stored_spec(w, sharding.mesh, spec))
+    return axes._replace(matrices=placed).joined()
+
+
+def _stored_spec(w: QArray, mesh: Any, spec: Spec) -> Spec:
+    """How the matrices under `w` are split, if its own axes are split by `spec`."""
+    parts = Parts.of(w)
+    leading = [
+        axes[leading_factor(sizes)] if axes else None
+        for axes, sizes in ((parts.row_axes, parts.rows), (parts.column_axes, parts.columns))
+    ]
+    for axis in () if is_as_stored(w) else (*parts.row_axes, *parts.column_axes):
+        count = shards(mesh, spec[axis])
+        if count > 1 and (axis not in leading or w.shape[axis] % count):
+            raise ValueError(
+                f"{w!r} cannot be split {count} ways along axis {axis}. Of its rows' axes "
+                f"{parts.row_axes} and its quantized axes {parts.column_axes}, only the first can "
+                "be split, evenly. Transpose the weights before quantizing them."
+            )
+    return tuple(() if axis is None else spec[axis] for axis in (*parts.stack_axes, *leading))
+
+
+def _shard_matrices(w: QArray, sharding: NamedSharding, spec: Spec) -> QArray:
     parts = [shards(sharding.mesh, axes) for axes in spec]
     for axis, count in enumerate(parts):
         _check_split(w, axis, count)
@@ -41,12 +66,13 @@ def shard(w: Any, sharding: NamedSharding) -> Any:
         for field in w.format.fields
     }
     placed = jax.device_put(words, sharding.update(spec=partition_spec(spec)))
-    return w._with(placed, spec=spec if any(spec) else ())
+    orders = jax.device_put(w._permutation, sharding.update(spec=partition_spec(spec[:-2])))
+    return w._with(placed, None, orders, spec=spec if any(spec) else ())
 
 
 def is_sharded(w: QArray) -> bool:
     """Whether `shard` has split `w`."""
-    return bool(w._structure.spec)
+    return bool(w._matrices._structure.spec)
 
 
 def _check_split(w: QArray, axis: int, parts: int) -> None:
@@ -83,11 +109,7 @@ def _sharding_of(w: QArray) -> Any:
 @functools.partial(jax.jit, static_argnums=1)
 def _move_rows(w: QArray, rows: int) -> dict[str, jax.Array]:
     def move(words: jax.Array) -> jax.Array:
-        *leading, _, count, _ = words.shape
         by_row = drop_padding_rows(w, lax.collapse(words.swapaxes(-1, -2), -3, -1), axis=-2)
-        segments = by_row.reshape(*leading, w.shape[-2] // rows, rows, count)
-        segments = jnp.pad(segments, [*[(0, 0)] * (len(leading) + 1), (0, -rows % TILE), (0, 0)])
-        tiles = segments.shape[-3] * tiles_for(rows)
-        return segments.reshape(*leading, tiles, TILE, count).swapaxes(-1, -2)
+        return in_tiles(by_row, rows)
 
     return jax.tree.map(move, w._words)

@@ -22,6 +22,8 @@ class Structure:
       indexed_axes: in a view `stack[i]`, how many of the stored leading axes the index stands for.
       spec: how `shard` split the last stored axes, ending in N and K. Over automatic mesh axes,
         the leaves' types name the mesh but not this.
+      dtype: the name of the type that the weights stand for.
+      permuted: whether a leaf says in which order the columns are stored.
     """
 
     __module__ = "qjax.formats.qarray"
@@ -31,6 +33,8 @@ class Structure:
     k_padding: int = 0
     indexed_axes: int = 0
     spec: Spec = ()
+    dtype: str = "float32"
+    permuted: bool = False
 
     def serialize(self) -> bytes:
         fields = vars(self) | {

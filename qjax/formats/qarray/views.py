@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.formats.qarray.layout import TILE, Words, as_one_stack, word_types
+from qjax.formats.qarray.axes import arranged, is_as_stored
+from qjax.formats.qarray.layout import TILE, Words, as_one_stack, gathered, word_types
 from qjax.formats.qarray.vmap_guard import refuse_vmap_within_matrices
 
 if TYPE_CHECKING:
     from qjax.formats.qarray.array import QArray
 
 
-def view(w: QArray, index: jax.Array | np.ndarray) -> QArray:
+def view(w: QArray, index: jax.Array | np.ndarray | int) -> QArray:
     """`w[index]` for a stack and one int32, which is clamped as JAX clamps any index."""
     w = single_view(w)
     size, arrays = len(w), jnp if isinstance(index, jax.Array) else np
+    index = arrays.asarray(index, np.int32)
     index = arrays.clip(arrays.where(index < 0, index + size, index), 0, size - 1)
     if is_view(w):
         index = _index_of(w) * size + index
@@ -40,8 +42,41 @@ def _index_of(view: QArray) -> jax.Array | np.ndarray:
     return view._index
 
 
+def hidden_indices(w: QArray) -> tuple[jax.Array, ...]:
+    """The position of a single view along each of the stored axes that it hides."""
+    if not is_view(w):
+        return ()
+    sizes = w._words[w.format.fields[0].name].shape[: w._structure.indexed_axes]
+    return jnp.unravel_index(_index_of(w), sizes)
+
+
+def is_permuted(w: QArray) -> bool:
+    return w._matrices._structure.permuted
+
+
+def permutations_of(w: QArray) -> jax.Array:
+    """int32 `[*stack, K]`: which column of the weights each stored column is."""
+    stored = w._words[w.format.block_fields[0].name].shape[:-3]
+    orders: Any = w._permutation
+    if np.shape(orders) != (shape := (*stored, w.shape[-1])):
+        raise ValueError(
+            f"The leaf `permutation` of {w!r} has the shape {np.shape(orders)}, not {shape}. Cut "
+            "it only along the stack's axes; shard_map cannot split such weights along K."
+        )
+    if not is_view(w):
+        return jnp.asarray(orders)
+    return gathered(jnp.asarray(orders)).reshape(-1, shape[-1]).at[matrix_ids(w)].get(mode="clip")
+
+
+def in_stored_order(w: QArray) -> QArray:
+    """`w` less its permutation: with its columns in the order that they are stored in."""
+    return w._with(w._words, w._index, permuted=False)
+
+
 def is_whole_matrix(w: QArray) -> bool:
     """Whether `w` is one matrix whose leaves are just its own tiles, in order."""
+    if not is_as_stored(w) or is_permuted(w):
+        return False
     return w.ndim == 2 and not is_view(w) and len(w) == w._structure.segment_rows
 
 
@@ -71,10 +106,10 @@ def checked_words(w: QArray) -> dict[str, jax.Array]:
         if field.per_row and a.shape[-2:-1] > (field.words,):  # A copy for each shard along K.
             a = words[field.name] = a.reshape(*outer, -1, field.words, TILE).max(axis=-3)
         shape = expected[field.name].shape
-        if (a.shape, a.dtype) != (shape, field.dtype):
+        if (a.shape, a.dtype) != (shape, field.word_dtype):
             raise ValueError(
                 f"The leaf {field.name!r} of {w!r} is {a.dtype}{list(a.shape)}, but must be "
-                f"{field.dtype}{list(shape)}. Do not cast or cut a QArray's leaves."
+                f"{field.word_dtype}{list(shape)}. Do not cast or cut a QArray's leaves."
             )
     return words
 
@@ -97,12 +132,33 @@ def matrix_ids(w: QArray) -> jax.Array | np.ndarray:
 
 def materialize(w: QArray) -> QArray:
     """`w` in its plainest form: copied out of its stack if it is a view."""
+    orders = permutations_of(w) if is_permuted(w) else None
     if not is_view(w):
         return w._with(checked_words(w))
     ids = matrix_ids(w)
     picked = {name: jnp.take(a, ids, axis=0, mode="clip") for name, a in stored_matrices(w).items()}
     spec = w._structure.spec[np.ndim(_index_of(w)) - w.ndim :]
-    return w._with(picked, indexed_axes=0, spec=spec)
+    return w._with(picked, None, orders, indexed_axes=0, spec=spec)
+
+
+def copied(w: QArray) -> QArray:
+    """Any QArray, with its matrices materialized."""
+    return arranged(materialize(w._matrices), w._arrangement)
+
+
+def with_stack(w: QArray, stack: tuple[int, ...], tiles: int, **structure: Any) -> QArray:
+    """`w`'s tiles, in their order, as a `stack` of matrices of so many `tiles`."""
+    w = single_view(w)
+    depth, orders = w._structure.indexed_axes, w._permutation
+
+    def reshaped(a: jax.Array, *last: int) -> jax.Array:
+        return a.reshape(*a.shape[:depth], *stack, *last)
+
+    words = {name: reshaped(a, tiles, *a.shape[-2:]) for name, a in w._words.items()}
+    if orders is not None:
+        copies = math.prod(stack) // max(1, math.prod(w.shape[:-2]))
+        orders = reshaped(jnp.repeat(jnp.expand_dims(orders, -2), copies, -2), w.shape[-1])
+    return w._with(words, w._index, orders, **structure)
 
 
 def single_view(w: QArray) -> QArray:

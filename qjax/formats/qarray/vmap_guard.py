@@ -22,18 +22,21 @@ _WHICH_IN_AXES = (
 _guard_p = Primitive("whole_matrices")
 
 
-def refuse_vmap_within_matrices(words: Any) -> None:
-    """Raises when `words` are batched along a packed axis, now or once the trace is batched."""
+def refuse_vmap_within_matrices(words: Any, moved: int = 0) -> None:
+    """Raises when `words` are batched along a packed axis, now or once the trace is batched.
+
+    The stack's last `moved` axes, which a view has put elsewhere, count as packed.
+    """
     if isinstance(words, jax.core.Tracer):
-        _guard_p.bind(words)  # The result is unused, so it costs nothing at run time.
+        _guard_p.bind(words, moved=moved)  # The result is unused, so it costs nothing at run time.
 
 
-def refuse_misread_vmap_axes(leaves: Sequence[Any]) -> None:
+def refuse_misread_vmap_axes(leaves: Sequence[Any], moved: int = 0) -> None:
     """Raises if vmap has just taken or added an axis that is another in the weights than here."""
     if not leaves or not isinstance(rank := getattr(leaves[0], "ndim", None), int):
         return
     # Counted from the end, the leaves have an axis more than the weights.
-    leading = rank - _MATRIX_AXES
+    leading = rank - _MATRIX_AXES - moved
     if misread := _compat.vmap_in_axes(leaves[:1]) - {None, 0, *range(leading + 1), -1 - rank}:
         raise ValueError(
             f"vmap's in_axes={misread.pop()} cuts a QArray's leaves within a matrix, or at another "
@@ -42,7 +45,7 @@ def refuse_misread_vmap_axes(leaves: Sequence[Any]) -> None:
     if leading < 1:
         return
     axes = _compat.vmap_out_axes(leaves) - {None}
-    allowed = range(leading) if leading > 1 else (0, -1 - _MATRIX_AXES)
+    allowed = range(leading) if leading > 1 else (0, -rank)
     if len(axes) > 1 or not axes <= {*allowed}:
         raise ValueError(
             f"vmap cannot give a QArray out_axes={' and '.join(map(str, axes))}, since its rows "
@@ -50,18 +53,20 @@ def refuse_misread_vmap_axes(leaves: Sequence[Any]) -> None:
         )
 
 
-def _batch(operands: Sequence[jax.Array], axes: Sequence[int]) -> tuple[jax.Array, int]:
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int], *, moved: int
+) -> tuple[jax.Array, int]:
     [words], [axis] = operands, axes
-    if axis >= words.ndim - _MATRIX_AXES:
+    if axis >= words.ndim - _MATRIX_AXES - moved:
         raise ValueError(f"This vmap cuts a QArray's leaves within a matrix. {_WHICH_IN_AXES}")
-    return _guard_p.bind(words), axis
+    return _guard_p.bind(words, moved=moved), axis
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
-    return _guard_p.bind(*primals), tangents[0]
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, moved: int) -> Any:
+    return _guard_p.bind(*primals, moved=moved), tangents[0]
 
 
-_guard_p.def_impl(lambda words: words)
-_guard_p.def_abstract_eval(lambda words: words)
+_guard_p.def_impl(lambda words, moved: words)
+_guard_p.def_abstract_eval(lambda words, moved: words)
 _compat.register_rules(_guard_p, batch=_batch, jvp=_jvp)
-mlir.register_lowering(_guard_p, lambda _, words: [words])
+mlir.register_lowering(_guard_p, lambda _, words, moved: [words])

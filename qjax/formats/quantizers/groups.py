@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from qjax.formats.field import bits_of
+
 IN_GROUP, IN_BLOCK = 0, 1  # The axes to reduce.
 
 # Relative to a block's largest, so that a weight of no importance still gets a sensible code.
@@ -52,7 +54,8 @@ def map_groups(
 def total(values: jax.Array) -> jax.Array:
     """Each group's sum. As products it is faster on a CPU, where it leaves `values` vectorized."""
     while len(values) > 1:
-        ones = np.ones(min(len(values), _LONGEST_PRODUCT), np.float32)
+        run = math.gcd(len(values), _LONGEST_PRODUCT)
+        ones = np.ones(run if run > 1 else len(values), np.float32)
         terms = values.reshape(len(ones), -1, *values.shape[1:])
         values = jnp.tensordot(ones, terms, 1, precision="highest")
     return values
@@ -83,4 +86,4 @@ def along_first_axis(values: np.typing.ArrayLike) -> np.ndarray:
 
 def float16_bits(values: jax.Array) -> jax.Array:
     """The field that holds `values` as float16."""
-    return lax.bitcast_convert_type(values.astype(jnp.float16), jnp.uint16).astype(jnp.int32)
+    return bits_of(values.astype(jnp.float16))

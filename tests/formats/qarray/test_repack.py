@@ -33,7 +33,7 @@ def test_each_bit_goes_where_its_field_says_across_chunks(name, monkeypatch):
             bits = np.dstack([bits, bits.sum(-1) % 2]).reshape(len(source), -1, 1)
         bits[..., -1] ^= field.signed
         values = (bits << np.arange(bits.shape[-1])).sum(-1).reshape(len(source), field.words, -1)
-        expected = (values << field.shifts(format.block_size)).sum(-1).astype(field.dtype)
+        expected = (values << field.shifts(format.block_size)).sum(-1).astype(field.word_dtype)
         rows = stored[field.name].swapaxes(-1, -2).reshape(2, 3 * layout.TILE, -1)
         np.testing.assert_array_equal(rows[:, :n], expected.reshape(2, n, -1))
 

@@ -1,0 +1,209 @@
+"""JAX's primitives that need no weight's value, in terms of what `Followed` weights can do.
+
+A rule takes the equation's result types, its operands and its parameters.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+
+from qjax._compat import primitives as jax_p
+from qjax._ops.lift.followed import Followed, Use, is_followed
+from qjax.formats.qarray.axes import inverse
+from qjax.formats.qarray.layout import gathered
+
+Rule = Callable[..., Any]
+RULES: dict[Primitive, Rule] = {}
+
+
+class Site:
+    """An equation that is being applied to followed weights."""
+
+    def __init__(self, results: Sequence[Any], use: Use) -> None:
+        self.results, self.use = results, use
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.results[0].shape
+
+
+def _rule(*primitives: Primitive) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(primitives, rule))
+        return rule
+
+    return register
+
+
+@_rule(jax_p.copy_p, jax_p.name_p, jax_p.stop_gradient_p, jax_p.pvary_p)
+@_rule(jax_p.sharding_constraint_p, jax_p.reshard_p, jax_p.reduce_precision_p)
+def _unchanged(site: Site, w: Followed, **parameters: Any) -> Followed:
+    """Packed weights stay where `shard` put them, and have no gradient to stop."""
+    if parameters.get("mantissa_bits", math.inf) < jnp.finfo(site.results[0].dtype).nmant:
+        raise ValueError("It rounds the weights.")
+    return w
+
+
+@_rule(jax_p.optimization_barrier_p)
+def _barrier(site: Site, *operands: Any) -> Any:
+    return lax.optimization_barrier(operands)
+
+
+@_rule(jax_p.device_put_p)
+def _device_put(site: Site, *operands: Any, devices: Sequence[Any], **_: Any) -> Any:
+    pairs = zip(operands, devices, strict=True)
+    return [a if is_followed(a) else jax.device_put(a, device) for a, device in pairs]
+
+
+@_rule(jax_p.convert_element_type_p)
+def _cast(site: Site, w: Followed, *, new_dtype: Any, **_: Any) -> Followed:
+    if not jnp.issubdtype(new_dtype, jnp.floating) or new_dtype.itemsize < 2:
+        raise ValueError(f"Packed weights cannot stand for {new_dtype}.")
+    return w.astype(new_dtype)
+
+
+@_rule(jax_p.transpose_p)
+def _transpose(site: Site, w: Followed, *, permutation: Sequence[int]) -> Followed:
+    return w.transpose(permutation)
+
+
+@_rule(jax_p.reshape_p, jax_p.squeeze_p)
+def _reshape(site: Site, w: Followed, *_: Any, **parameters: Any) -> Followed:
+    order = parameters["dimensions"] if "new_sizes" in parameters else None
+    return (w if order is None else w.transpose(order)).reshape(site.shape)
+
+
+@_rule(jax_p.broadcast_in_dim_p)
+def _broadcast(site: Site, w: Followed, *_: Any, broadcast_dimensions: Any, **__: Any) -> Followed:
+    if math.prod(site.shape) != math.prod(w.shape):
+        raise ValueError("It repeats the weights.")
+    return w.transpose(np.argsort(broadcast_dimensions).tolist()).reshape(site.shape)
+
+
+@_rule(jax_p.slice_p)
+def _slice(site: Site, w: Followed, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
+    steps = strides or [1] * len(w.shape)
+    for axis, ends in enumerate(zip(start_indices, limit_indices, steps, strict=True)):
+        w = w if site.shape[axis] == w.shape[axis] else w.window(axis, slice(*map(int, ends)))
+    return w
+
+
+@_rule(jax_p.dynamic_slice_p)
+def _dynamic_slice(site: Site, w: Followed, *starts: Any, slice_sizes: Any) -> Followed:
+    for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
+        if room := w.shape[axis] - size:
+            arrays: Any = jnp if isinstance(start, jax.Array) else np
+            w = w.window(axis, jax.ds(arrays.clip(arrays.int32(start), 0, room), size))
+    return w
+
+
+@_rule(jax_p.rev_p)
+def _reverse(site: Site, w: Followed, *, dimensions: Sequence[int]) -> Followed:
+    for axis in dimensions:
+        w = w.window(axis, slice(None, None, -1))
+    return w
+
+
+@_rule(jax_p.split_p)
+def _split(site: Site, w: Followed, *, sizes: Sequence[int], axis: int) -> list[Followed]:
+    ends = itertools.accumulate(map(int, sizes), initial=0)
+    return [w.window(axis, slice(*pair)) for pair in itertools.pairwise(ends)]
+
+
+@_rule(jax_p.unstack_p)
+def _unstack(site: Site, w: Followed, *, axis: int) -> list[Followed]:
+    return [w.window(axis, slice(i, i + 1)).reshape(site.shape) for i in range(w.shape[axis])]
+
+
+@_rule(jax_p.concatenate_p)
+def _concatenate(site: Site, *ws: Any, dimension: int) -> Followed:
+    if not all(map(is_followed, ws)):
+        raise ValueError("It joins them to a dense array.")
+    return ws[0].join(ws[1:], dimension)
+
+
+@_rule(jax_p.stack_p)
+def _stack(site: Site, *ws: Any, axis: int) -> Followed:
+    shape = (*site.shape[:axis], 1, *site.shape[axis + 1 :])
+    items = [w.reshape(shape) if is_followed(w) else w for w in ws]
+    return _concatenate(site, *items, dimension=axis)
+
+
+@_rule(jax_p.gather_p)
+def _gather(
+    site: Site,
+    w: Followed,
+    indices: jax.Array,
+    *,
+    dimension_numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Sequence[int],
+    mode: lax.GatherScatterMode,
+    fill_value: Any,
+    **_: Any,
+) -> Any:
+    """The same gather from the numbers of the items tells which of them it takes."""
+    numbers, shape = dimension_numbers, w.shape
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    kept = [axis for axis in range(len(shape)) if axis not in gone]
+    result_axis = dict(zip(kept, numbers.offset_dims, strict=True))
+    whole = [axis for axis in kept if slice_sizes[axis] == shape[axis]]
+    picked = [axis for axis in range(len(shape)) if axis not in whole]
+    if not whole or not picked:
+        raise ValueError("It does not take whole rows.")
+    count = math.prod(shape[axis] for axis in picked)
+    items = jnp.arange(count, dtype=jnp.int32).reshape(
+        [1 if axis in whole else size for axis, size in enumerate(shape)]
+    )
+    sizes = [1 if axis in whole else size for axis, size in enumerate(slice_sizes)]
+    fills = mode == lax.GatherScatterMode.FILL_OR_DROP
+    found = lax.gather(
+        items, gathered(indices), numbers, sizes, mode=mode if fills else "clip", fill_value=-1
+    )
+    last = [result_axis[axis] for axis in whole]
+    first = [axis for axis in range(found.ndim) if axis not in last]
+    found = found.squeeze(last)
+    if any((sharding := site.results[0].sharding).spec):
+        found = jax.reshard(found, sharding.update(spec=jax.P(*(sharding.spec[a] for a in first))))
+
+    table = w.transpose([*picked, *whole]).reshape([count, *(shape[axis] for axis in whole)])
+    rows: Any = table.pick(found.clip(0))
+    if fills:
+        if is_followed(rows):
+            rows = rows.dense(site.use._replace(obstacle="Only mode='clip' keeps them packed."))
+        in_range = lax.expand_dims(found >= 0, range(found.ndim, rows.ndim))
+        rows = jnp.where(in_range, rows, np.asarray(fill_value, rows.dtype))
+    return rows.transpose(inverse([*first, *last]))
+
+
+@_rule(jax_p.dot_general_p)
+def _dot(
+    site: Site, lhs: Any, rhs: Any, *, dimension_numbers: Any, precision: Any, **_: Any
+) -> Any:
+    def claim(operand: Any) -> tuple[bool, int]:
+        """Of two sets of weights, the one that is more like weights stays packed."""
+        return (
+            (not operand.is_lookup, math.prod(operand.shape))
+            if is_followed(operand)
+            else (False, -1)
+        )
+
+    on_left, dtype = claim(lhs) > claim(rhs), site.results[0].dtype
+    w, x = (lhs, rhs) if on_left else (rhs, lhs)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"Its result is {dtype}.")
+    if is_followed(x):
+        x = x.dense(site.use._replace(obstacle="Only one side of a product can stay packed."))
+    return w.multiply(
+        x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype),
+        on_left,
+        dimension_numbers=dimension_numbers,
+        precision=precision,
+        preferred_element_type=dtype,
+    )

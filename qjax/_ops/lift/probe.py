@@ -1,0 +1,226 @@
+"""Dense weights that report how a model reads them, and which activations they meet."""
+
+import dataclasses
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from qjax._ops.lift.followed import Followed, Use, is_table
+from qjax._ops.quantize import Axes
+from qjax.formats.qarray.axes import inverse, matching_runs
+from qjax.formats.qarray.layout import gathered
+
+Source = tuple[int, int]  # A leaf's number, and one of its axes.
+
+
+class Reading(NamedTuple):
+    """One product or lookup, in terms of a leaf's own axes.
+
+    Attributes:
+      summed: the axes that a product sums over, or that a lookup keeps whole.
+      stack: those that were indexed or scanned on the way, and then the batch axes.
+    """
+
+    summed: tuple[int, ...]
+    stack: tuple[int, ...]
+    is_lookup: bool
+
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Probe(Followed):
+    """Some of the parameters, as the model has rearranged them so far.
+
+    Attributes:
+      slots: int32 that broadcasts to `array`: where each weight's activations are added up.
+      sources: for each axis, those of the leaves that it runs along.
+      report: is told a leaf's number and a `Reading`.
+      activations: in a calibration, where the slots are.
+      indexed: the leaves' axes of which an item was picked.
+      row_sources: if these are some rows of a table, the axes that a row runs along.
+    """
+
+    array: jax.Array
+    slots: jax.Array
+    sources: tuple[frozenset[Source], ...] = dataclasses.field(metadata=_STATIC)
+    report: Callable[[int, Reading], None] | None = dataclasses.field(metadata=_STATIC)
+    activations: "Activations | None" = dataclasses.field(default=None, metadata=_STATIC)
+    indexed: tuple[Source, ...] = dataclasses.field(default=(), metadata=_STATIC)
+    row_sources: frozenset[Source] = dataclasses.field(default=frozenset(), metadata=_STATIC)
+
+    @classmethod
+    def of(cls, array: jax.Array, number: int, report: Any) -> Self:
+        sources = tuple(frozenset({(number, axis)}) for axis in range(array.ndim))
+        return cls(array, jnp.zeros((1,) * array.ndim, jnp.int32), sources, report)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def is_lookup(self) -> bool:
+        return bool(self.row_sources)
+
+    def _along(self, axes: Iterable[int]) -> frozenset[Source]:
+        return frozenset().union(*(self.sources[axis] for axis in axes))
+
+    def _slots_along(self, axes: Iterable[int]) -> jax.Array:
+        """`slots`, with the full size along `axes`."""
+        shape = list(self.slots.shape)
+        for axis in axes:
+            shape[axis] = self.shape[axis]
+        return jnp.broadcast_to(self.slots, shape)
+
+    def transpose(self, axes: Sequence[int]) -> Self:
+        return dataclasses.replace(
+            self,
+            array=self.array.transpose(axes),
+            slots=self.slots.transpose(axes),
+            sources=tuple(self.sources[axis] for axis in axes),
+        )
+
+    def reshape(self, shape: Sequence[int]) -> Self:
+        sources, sizes, varying = [frozenset[Source]()] * len(shape), [1] * len(shape), []
+        for old, new in matching_runs(self.shape, tuple(shape)):
+            varies = any(self.slots.shape[axis] > 1 for axis in old)
+            varying += old * varies
+            for axis in new:
+                sources[axis], sizes[axis] = self._along(old), shape[axis] if varies else 1
+        return dataclasses.replace(
+            self,
+            array=gathered(self.array).reshape(shape),
+            slots=self._slots_along(varying).reshape(sizes),
+            sources=tuple(sources),
+        )
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        return dataclasses.replace(self, array=self.array.astype(dtype))
+
+    def window(self, axis: int, index: Any) -> Self:
+        key = (*[slice(None)] * axis, index)
+        array = gathered(self.array)[key]
+        changes: dict[str, Any] = {"slots": self.slots[key]} if self.slots.shape[axis] > 1 else {}
+        if array.shape[axis] == 1:  # One vector of several is more often a layer's bias than a row.
+            changes |= {"indexed": self._indexing(axis), "row_sources": frozenset()}
+        elif is_table(self.shape, axis):
+            changes["row_sources"] = self._along(range(axis + 1, len(self.shape)))
+        return dataclasses.replace(self, array=array, **changes)
+
+    def _indexing(self, axis: int) -> tuple[Source, ...]:
+        return (*self.indexed, *sorted(self.sources[axis]))
+
+    def pick(self, indices: jax.Array) -> Self | jax.Array:
+        indices = gathered(indices)
+        rows = dataclasses.replace(
+            self,
+            array=gathered(self.array)[indices],
+            slots=self._slots_along([0])[indices],
+            sources=(*[frozenset[Source]()] * indices.ndim, *self.sources[1:]),
+            indexed=self._indexing(0),
+            row_sources=self._along(range(1, len(self.shape))),
+        )
+        return rows._given_up() if len(self.shape) == 2 else rows
+
+    def join(self, others: Sequence[Self], axis: int) -> Self:
+        items = [self, *others]
+        axes = [a for a in range(len(self.shape)) if any(item.slots.shape[a] > 1 for item in items)]
+        rows = [item.row_sources for item in items]
+        return dataclasses.replace(
+            self,
+            array=jnp.concatenate([gathered(item.array) for item in items], axis),
+            slots=jnp.concatenate([item._slots_along([*axes, axis]) for item in items], axis),
+            sources=tuple(
+                frozenset().union(*each) for each in zip(*(i.sources for i in items), strict=True)
+            ),
+            indexed=tuple(source for item in items for source in item.indexed),
+            row_sources=frozenset().union(*rows) if all(rows) else frozenset(),
+        )
+
+    def multiply(self, x: jax.Array, on_left: bool, **parameters: Any) -> jax.Array:
+        (summed, x_summed), (batch, x_batch) = (
+            pair if on_left else pair[::-1] for pair in parameters["dimension_numbers"]
+        )
+        free = [a for a, size in enumerate(self.shape) if a not in (*summed, *batch) and size != 1]
+        columns, rows = self._along(summed), self._along(free)
+        if free and columns.isdisjoint(rows | self._along(batch)):
+            stack = [s for s in (*self.indexed, *sorted(self._along(batch))) if s not in rows]
+            self._report(columns, stack, is_lookup=False)
+            if self.activations and self.activations.are_columns(columns):
+                self._count(x, dict(zip((*x_batch, *x_summed), (*batch, *summed), strict=True)))
+        x, w = gathered(x), gathered(self.array)
+        return lax.dot_general(*((w, x) if on_left else (x, w)), **parameters)
+
+    def _count(self, x: jax.Array, partners: dict[int, int]) -> None:
+        """Adds up the squares of x, of which `partners` says the axes that meet the weights'."""
+        assert self.activations
+        own = tuple(axis for axis in range(x.ndim) if axis not in partners)
+        squares = gathered(jnp.square(x.astype(jnp.float32)).sum(own))
+        places = [partners[axis] for axis in sorted(partners)]
+        sizes = [size if axis in places else 1 for axis, size in enumerate(self.shape)]
+        squares = squares.transpose(np.argsort(places).tolist()).reshape(sizes)
+        count = math.prod(x.shape[axis] for axis in own)
+        jax.debug.callback(self.activations.add, self.slots, squares, np.float32(count))
+
+    def _report(self, columns: frozenset[Source], stack: Sequence[Source], is_lookup: bool) -> None:
+        for number in {number for number, _ in columns} if self.report else ():
+            summed = tuple(sorted(axis for leaf, axis in columns if leaf == number))
+            first = tuple(axis for leaf, axis in stack if leaf == number and axis not in summed)
+            self.report(number, Reading(summed, first, is_lookup))  # type: ignore[misc]
+
+    def values(self) -> jax.Array:
+        return self.array
+
+    def _given_up(self) -> jax.Array:
+        self._report(self.row_sources, self.indexed, is_lookup=True)
+        return self.array
+
+    def dense(self, use: Use) -> jax.Array:
+        return self._given_up()
+
+    def stackable(self, use: Use) -> jax.Array:
+        return self._given_up()
+
+
+class Activations:
+    """The sums of squares that a calibration finds: a slot for each column of each matrix."""
+
+    def __init__(self, layouts: Mapping[int, tuple[tuple[int, ...], Axes]]) -> None:
+        self._axes = {number: axes for number, (_, axes) in layouts.items()}
+        self._slots, total = {}, 0
+        for number, (shape, axes) in layouts.items():
+            sizes = [shape[axis] for axis in (*axes.stack, *axes.columns)]
+            self._slots[number] = np.arange(total, total := total + math.prod(sizes)).reshape(sizes)
+        self._sums, self._counts, self._lock = np.zeros(total), np.zeros(total), threading.Lock()
+
+    def probe(self, array: jax.Array, number: int) -> Probe:
+        axes = self._axes[number]
+        rows = range(len(axes.stack), len(axes.stack) + len(axes.rows))
+        slots = np.expand_dims(self._slots[number], tuple(rows)).transpose(inverse(axes.stored))
+        probe = Probe.of(array, number, None)
+        return dataclasses.replace(probe, slots=jnp.asarray(slots, jnp.int32), activations=self)
+
+    def are_columns(self, sources: frozenset[Source]) -> bool:
+        """Whether these are just the axes that their leaves will be quantized along."""
+        numbers = {number for number, _ in sources}
+        return sources == {(n, axis) for n in numbers for axis in self._axes[n].columns}
+
+    def add(self, slots: Any, squares: Any, count: Any) -> None:
+        slots, squares = np.broadcast_arrays(slots, squares)
+        with self._lock:
+            np.add.at(self._sums, slots, squares.astype(np.float64))
+            np.add.at(self._counts, slots, float(count))
+
+    def mean_squares(self) -> dict[int, np.ndarray]:
+        """Each leaf's importance, if any activation has met it."""
+        means = self._sums / np.maximum(self._counts, 1)
+        return {n: means[slots] for n, slots in self._slots.items() if self._counts[slots].any()}
