@@ -60,7 +60,7 @@ class Llama:
 
 class Cache(NamedTuple):
     # Keys [KV heads, head size, positions] and values [KV heads, positions, head size].
-    layers: list[tuple[jax.Array, jax.Array]]
+    layers: list[tuple[jax.Array, jax.Array] | tuple[qjax.QArray, qjax.QArray]]
     turns: jax.Array  # The rotary embedding's cosines and sines: [2, positions, 1, head size].
 
 
@@ -126,10 +126,7 @@ def fuse(matrices: list[Matrix]) -> list[Matrix]:
     fused = []
     for format, group in itertools.groupby(matrices, lambda w: qjax.is_qarray(w) and w.format):
         run = list(group)
-        if format and len(run) > 1:
-            raw = np.concatenate([qjax.to_bytes(w) for w in run])
-            run = [qjax.from_bytes(raw, format, shape=(len(raw), run[0].shape[1]))]
-        fused += run
+        fused += [qjax.concatenate(run)] if format and len(run) > 1 else run
     return fused
 
 
@@ -173,12 +170,21 @@ def attention_kernel(start_ref, queries_ref, keys_ref, values_ref, out_ref) -> N
     out_ref[...] = mixed / total
 
 
+def attend_packed(queries: jax.Array, keys: qjax.QArray, values: qjax.QArray, mask) -> jax.Array:
+    queries = queries.reshape(len(queries), len(keys), -1, queries.shape[-1])
+    scores = qjax.einsum("thgd,hdp->hgtp", queries, keys, activations="float")
+    weights = jax.nn.softmax(scores * queries.shape[-1] ** -0.5, where=mask[np.newaxis, np.newaxis])
+    return qjax.einsum("hgtp,hpd->thgd", weights, values)
+
+
 @jax.jit  # So that layers of different formats share one kernel.
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, start: jax.Array) -> jax.Array:
+def attend(queries: jax.Array, keys, values, start: jax.Array) -> jax.Array:
     """Causal attention for `[tokens, heads, head size]`, the first token being at `start`."""
     tokens, (kv_heads, positions, size) = len(queries), values.shape
+    mask = jnp.arange(positions)[np.newaxis] <= start + jnp.arange(tokens)[:, np.newaxis]
+    if qjax.is_qarray(keys):
+        return attend_packed(queries, keys, values, mask)
     if jax.default_backend() != "cpu":
-        mask = jnp.arange(positions)[np.newaxis] <= start + jnp.arange(tokens)[:, np.newaxis]
         keys, values = keys.transpose(2, 0, 1), values.swapaxes(0, 1)
         return jax.nn.dot_product_attention(queries, keys, values, mask=mask)
     queries = queries.reshape(tokens, kv_heads, -1, size)
@@ -196,13 +202,20 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, start: jax.Ar
     )(jnp.int32(start)[np.newaxis], queries, keys, values)
 
 
+def store(cache, new: jax.Array, start: jax.Array, axis: int):
+    """`cache` with `new` from `start` on along `axis`. A packed cache quantizes it."""
+    if qjax.is_qarray(cache):
+        return cache.at[*[slice(None)] * axis, jax.ds(start, new.shape[axis])].set(new)
+    return lax.dynamic_update_slice_in_dim(cache, new, start, axis)
+
+
 @functools.partial(jax.jit, static_argnames="epsilon")  # Traced once for all layers of a kind.
 def run_layer(layer: Layer, x, keys, values, start, turns, epsilon):
     heads = project(normalize(x, layer.attention_norm, epsilon), layer.query_key_value)
     heads, kv = heads.reshape(len(x), -1, values.shape[-1]), len(values)
     turned = rotate(heads[:, :-kv], turns)
-    keys = lax.dynamic_update_slice_in_dim(keys, turned[:, -kv:].transpose(1, 2, 0), start, 2)
-    values = lax.dynamic_update_slice_in_dim(values, heads[:, -kv:].swapaxes(0, 1), start, 1)
+    keys = store(keys, turned[:, -kv:].transpose(1, 2, 0), start, 2)
+    values = store(values, heads[:, -kv:].swapaxes(0, 1), start, 1)
     mixed = attend(turned[:, :-kv], keys, values, start)
     x += multiply(mixed.reshape(len(x), -1), layer.attention_output)
 
@@ -221,13 +234,21 @@ def forward(model: Llama, cache: Cache, tokens, start, wanted) -> tuple[jax.Arra
     return multiply(normalize(x[wanted], model.output_norm, model.epsilon), model.output), cache
 
 
-def new_cache(model: Llama, positions: int) -> Cache:
-    """Room for at least `positions` tokens. It is rounded up, so that few shapes are compiled."""
+def new_cache(model: Llama, positions: int, kv: str | None = None) -> Cache:
+    """Room for at least `positions` tokens, in float32 or in the format `kv`.
+
+    It is rounded up, so that few shapes are compiled.
+    """
     positions += -positions % (2 * BLOCK)
     angles = np.outer(np.arange(positions), np.outer(model.frequencies, [-1, 1]))[:, np.newaxis]
     heads, size = model.kv_heads, angles.shape[-1]
-    shapes = (heads, size, positions), (heads, positions, size)
-    layers = [tuple(jnp.zeros(shape, jnp.float32) for shape in shapes) for _ in model.layers]
+
+    def empty(shape: tuple[int, ...], head_axis: int):
+        zeros = jnp.zeros(shape, jnp.float32)
+        return qjax.quantize(zeros, kv, axis=head_axis) if kv else zeros
+
+    keys, values = (heads, size, positions), (heads, positions, size)
+    layers = [(empty(keys, 1), empty(values, 2)) for _ in model.layers]
     return Cache(layers, jax.device_put(np.float32([np.cos(angles), np.sin(angles)])))
 
 
@@ -254,7 +275,12 @@ def burst(model: Llama, cache: Cache, token, start, count, seed, temperature: fl
 
 
 def generate(
-    model: Llama, prompt: Sequence[int], count: int, temperature: float = 0, seed: int = 0
+    model: Llama,
+    prompt: Sequence[int],
+    count: int,
+    temperature: float = 0,
+    seed: int = 0,
+    kv: str | None = None,
 ) -> Iterator[int]:
     """The `count` tokens, one or more, that follow `prompt`."""
     if not len(prompt):
@@ -262,7 +288,7 @@ def generate(
     # Padding comes after the real tokens, which do not see it, and is overwritten by later ones.
     chunk = min(CHUNK, max(16, 1 << (len(prompt) - 1).bit_length()))
     padded, end = np.pad(np.int32(prompt), (0, -len(prompt) % chunk)), len(prompt) + count - 1
-    cache, last = new_cache(model, max(len(padded), end)), np.int32([(len(prompt) - 1) % chunk])
+    cache, last = new_cache(model, max(len(padded), end), kv), np.int32([(len(prompt) - 1) % chunk])
     for start in range(0, len(padded), chunk):
         logits, cache = forward(model, cache, padded[start : start + chunk], start, last)
     yield (token := sample(logits, len(prompt) - 1, seed, temperature).item())
@@ -273,14 +299,17 @@ def generate(
         token = fresh[-1]
 
 
-def perplexity(model: Llama, tokens: Sequence[int], context: int, start: Sequence[int]) -> float:
+def perplexity(
+    model: Llama, tokens: Sequence[int], context: int, start: Sequence[int], kv: str | None = None
+) -> float:
     """As llama.cpp has it: over the second half of each piece of `context` tokens.
 
     Each piece begins with `start`, the tokens that begin any text, in place of its own.
     """
     if not 2 < context <= len(tokens):
         raise ValueError(f"The context must be from 3 to the text's {len(tokens)} tokens.")
-    cache, wanted = new_cache(model, context), np.arange(context // 2, context - 1, dtype=np.int32)
+    cache = new_cache(model, context, kv)
+    wanted = np.arange(context // 2, context - 1, dtype=np.int32)
     losses = []
     for piece in np.int32(tokens[: len(tokens) // context * context]).reshape(-1, context):
         piece[: len(start)] = start
@@ -299,10 +328,13 @@ def main(_: list[str]) -> None:
         with qjax.options(activations="int8" if options.int8 else None):
             if options.perplexity:
                 tokens = vocabulary.encode(Path(options.perplexity).read_text("utf-8-sig"))
-                print(f"{perplexity(model, tokens, options.context, vocabulary.start):.4f}")
+                score = perplexity(model, tokens, options.context, vocabulary.start, options.kv)
+                print(f"{score:.4f}")
                 return
             prompt = vocabulary.encode(options.prompt)
-            tokens = generate(model, prompt, options.tokens, options.temperature, options.seed)
+            tokens = generate(
+                model, prompt, options.tokens, options.temperature, options.seed, options.kv
+            )
             for token in itertools.takewhile(lambda token: token not in vocabulary.ends, tokens):
                 sys.stdout.buffer.write(vocabulary.decode(token))
                 sys.stdout.flush()
@@ -320,4 +352,5 @@ if __name__ == "__main__":
     flags.DEFINE_string("perplexity", None, "A text file to score, instead of generating.")
     flags.DEFINE_integer("context", 512, "The tokens in each piece of that file.")
     flags.DEFINE_boolean("int8", True, "Quantize activations, as llama.cpp does.")
+    flags.DEFINE_string("kv", None, "A format for the cache of keys and values, such as q8_0.")
     app.run(main)

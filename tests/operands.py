@@ -25,6 +25,15 @@ def weights(shape, format="q4_0", seed=0):
     return w, gguf.quants.dequantize(qjax.to_bytes(w), kind).astype(np.float64)
 
 
+def with_permutation(w, dense, seed=0):
+    """Weights whose stored columns are `w`'s in a random order for each matrix, and their values."""
+    *stack, _, k = w.shape
+    orders = np.random.default_rng(seed).permuted(np.tile(np.arange(k), (*stack, 1)), axis=-1)
+    values = np.empty_like(dense)
+    np.put_along_axis(values, np.broadcast_to(orders[..., None, :], dense.shape), dense, axis=-1)
+    return qjax.from_fields(w.format, qjax.to_fields(w) | {"permutation": orders}), values
+
+
 def normal(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 

@@ -10,7 +10,7 @@ from jax import lax
 from qjax._ops.batched import batched_product
 from qjax._ops.call import Call
 from qjax.formats.qarray import QArray
-from qjax.formats.qarray.axes import Parts
+from qjax.formats.qarray.axes import Parts, reshaped
 from qjax.formats.qarray.reshape import can_restack, restacked
 
 Labels = Sequence[Hashable]  # One for each axis, as in einsum.
@@ -57,16 +57,16 @@ def contract(
     # x becomes [*own axes but the last, *outer, the last, inner], so that none of its own merge.
     own = [label for label in in_x if label not in in_w]
     leading = [*own[:-1], *outer, *own[-1:]]
-    x = _in_order(x.reshape(*in_x.values()), list(in_x), [*leading, *inner])
+    x = _in_order(x.reshape(tuple(in_x.values())), list(in_x), [*leading, *inner])
     shape = [*(in_x.get(label, 1) for label in leading), *[1] * (not own)]
-    x = x.reshape(*shape, math.prod(sizes[label] for label in inner))
+    x = reshaped(x, [*shape, math.prod(sizes[label] for label in inner)])
     y = batched_product(call.transpose() if transposed else call, x, matrices)
 
     of_y = [*leading, *kept]
-    y = y.reshape(*(sizes[label] for label in of_y))
+    y = reshaped(y, [sizes[label] for label in of_y])
     y = y.sum([axis for axis, label in enumerate(of_y) if label in summed])
     y = _in_order(y, [label for label in of_y if label not in summed], of_result)
-    return y.reshape(*(sizes.get(label, 1) for label in of_result))
+    return y.reshape([sizes.get(label, 1) for label in of_result])
 
 
 def _in_order(array: jax.Array, labels: Labels, wanted: Labels) -> jax.Array:

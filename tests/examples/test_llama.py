@@ -104,6 +104,18 @@ def test_the_cache_is_updated_in_place(tiny):
     assert "dynamic-update-slice" in results and "copy" not in results
 
 
+def test_a_packed_cache_is_updated_in_place_and_attended_to(tiny):
+    model, tokens = llama.load(tiny[0]), np.int32([3, 1, 4, 1, 5, 9])
+    cache = llama.new_cache(model, 512, "bf16")  # Its heads are narrower than a block of q8_0.
+    compiled = llama.burst.lower(model, cache, 0, 0, 1, 0, temperature=0).compile()
+    size = sum(array.nbytes for array in jax.tree.leaves(cache))
+    assert compiled.memory_analysis().alias_size_in_bytes == size
+    assert not re.findall(r"= s32\[2,32,[\d,]+\]\S* copy\(", compiled.as_text())
+    _, cache = llama.forward(model, cache, tokens[:3], 0, np.arange(3))
+    logits, _ = llama.forward(model, cache, tokens[3:], 3, np.arange(3))
+    assert 0 < qjax.testing.nmse(logits, reference_logits(tiny[1], tokens)[3:]) < 1e-3
+
+
 def test_sampling_follows_the_seed(tiny):
     model = llama.load(tiny[0])
     first, again, other = (list(llama.generate(model, [1], 12, 1.0, seed)) for seed in (0, 0, 1))
@@ -261,8 +273,20 @@ def test_a_prompt_at_once_and_token_by_token(real):
 
 
 @pytest.mark.slow
-def test_the_program_answers_a_question():
-    options = [f"--model={real_model.gguf_path('Q4_K_M')}", "--tokens=30"]
+def test_a_cache_in_q8_0_is_small_and_as_good(text):
+    file = qjax.load_gguf(real_model.gguf_path("Q8_0"))
+    model, tokens = llama.load(file), Vocabulary(file.metadata).encode(text.read_text("utf-8"))
+    parts = [part for pair in llama.new_cache(model, 512, "q8_0").layers for part in pair]
+    bits = 8 * sum(leaf.nbytes for leaf in jax.tree.leaves(parts)) / sum(w.size for w in parts)
+    packed, dense = (llama.perplexity(model, tokens, 512, [], kv) for kv in ("q8_0", None))
+    print(f"{bits} bits a value: {packed:.4f}, and {dense:.4f} in float32")
+    assert bits < 9.5 and packed != dense and packed == pytest.approx(dense, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", [[], ["--kv=q8_0"]])
+def test_the_program_answers_a_question(cache):
+    options = [f"--model={real_model.gguf_path('Q4_K_M')}", "--tokens=30", *cache]
     question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     command = [sys.executable, llama.__file__, *options, f"--prompt={question}"]
     answer = subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -17,6 +17,14 @@ def test_four_devices(cases):
     )
 
 
+@pytest.mark.slow
+def test_views_and_whole_models_on_four_devices():
+    pytest_args = "tests/ops/view_sharding_cases.py", "-p", "no:cacheprovider"
+    assert " passed" in output_of(
+        start_python("-m", "pytest", *pytest_args, JAX_NUM_CPU_DEVICES="4")
+    )
+
+
 _WORKER = """
 import sys, jax
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1],

@@ -103,12 +103,14 @@ _JITTED: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDic
 
 
 def _jit(equation: JaxprEqn, operands: Values, caller: Caller, use: Use) -> Values:
-    """One jitted function for each jaxpr, so that a second call compiles nothing."""
+    """One jitted function for each of the user's, so that a second call compiles nothing."""
     closed = equation.params["jaxpr"]
+    if _compat.is_jaxs_own(closed):
+        return evaluate(closed, operands, use.where)
     if closed not in _JITTED:
         weakly = weakref.ref(closed)
         _JITTED[closed] = jax.jit(lambda *args: evaluate(weakly(), *args), static_argnums=1)
-    results = _JITTED[closed](operands, use.where if _compat.is_jaxs_own(closed) else caller)
+    results = _JITTED[closed](operands, caller)
     return [
         lax.with_sharding_constraint(result, sharding)
         if isinstance(sharding, jax.NamedSharding)

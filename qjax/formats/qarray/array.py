@@ -180,10 +180,9 @@ class QArray:
 
     def __getitem__(self, key: Any) -> Any:
         """`w.at[key].get()`, except that rows of a matrix are decoded, as by `take`."""
-        entries = entries_of(key)
-        while len(entries) > 1 and is_everything(entries[-1]) and len(entries) <= self.ndim:
+        entries, depth = entries_of(key), self.ndim - 2
+        if len(entries) == self.ndim > 1 and is_everything(entries[-1]):
             entries = entries[:-1]
-        depth = self.ndim - 2
         if not 0 <= depth < len(entries) or not all(map(is_scalar, entries[:depth])):
             return self.at[entries].get()
         rows, *rest = entries[depth:]

@@ -10,6 +10,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
+
 from qjax.formats import qarray
 
 if TYPE_CHECKING:
@@ -164,3 +166,13 @@ def matching_runs(old: Sizes, new: Sizes) -> Iterator[tuple[list[int], list[int]
             else:
                 left.append(axis)
         yield left, right
+
+
+def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """`array.reshape(shape)`. Over explicit mesh axes, JAX splits or merges one run at a time."""
+    if array.size and any(jax.typeof(array).sharding.spec):
+        original = array.shape
+        for old, new in matching_runs(original, tuple(shape)):
+            if len(old) > 1 or len(new) > 1:
+                array = array.reshape(*shape[: new[-1] + 1], *original[old[-1] + 1 :])
+    return array.reshape(tuple(shape))

@@ -16,7 +16,7 @@ from qjax.formats.decode import decode_rows, offset_at, weight_at
 from qjax.formats.format import Format
 from qjax.formats.qarray import layout
 from qjax.formats.qarray.array import QArray, is_qarray
-from qjax.formats.qarray.axes import Parts
+from qjax.formats.qarray.axes import Parts, reshaped
 from qjax.formats.qarray.permutation import unpermute
 from qjax.formats.qarray.rows import drop_padding_rows
 from qjax.formats.qarray.structure import Structure
@@ -151,4 +151,4 @@ def _dequantize(
     values = drop_padding_rows(w, rows, axis=-2)[..., : w.shape[-1]]
     if w._permutation is not None:
         values = unpermute(values, jnp.expand_dims(w._permutation, -2))
-    return values.reshape(parts.factors).transpose(parts.order)
+    return reshaped(values, parts.factors).transpose(parts.order)

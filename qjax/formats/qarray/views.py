@@ -151,13 +151,13 @@ def with_stack(w: QArray, stack: tuple[int, ...], tiles: int, **structure: Any) 
     w = single_view(w)
     depth, orders = w._structure.indexed_axes, w._permutation
 
-    def reshaped(a: jax.Array, *last: int) -> jax.Array:
+    def restack(a: jax.Array, *last: int) -> jax.Array:
         return a.reshape(*a.shape[:depth], *stack, *last)
 
-    words = {name: reshaped(a, tiles, *a.shape[-2:]) for name, a in w._words.items()}
+    words = {name: restack(a, tiles, *a.shape[-2:]) for name, a in w._words.items()}
     if orders is not None:
         copies = math.prod(stack) // max(1, math.prod(w.shape[:-2]))
-        orders = reshaped(jnp.repeat(jnp.expand_dims(orders, -2), copies, -2), w.shape[-1])
+        orders = restack(jnp.repeat(jnp.expand_dims(orders, -2), copies, -2), w.shape[-1])
     return w._with(words, w._index, orders, **structure)
 
 

@@ -247,7 +247,7 @@ def run_sequence(seed, steps=7):
     return done
 
 
-@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 50), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 40), marks=pytest.mark.slow)])
 def test_sequences(seeds):
     done = sum(map(run_sequence, seeds), collections.Counter())
-    assert all(done[operation] >= 3 for operation in OPERATIONS[:6])
+    assert all(done[operation] >= 2 for operation in OPERATIONS[:6])

@@ -1,0 +1,136 @@
+"""Whole models, whose code knows nothing of qjax, on packed weights."""
+
+import json
+import math
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import qjax
+from examples.vocabulary import Vocabulary
+from tests import models
+from tests.operands import assert_close
+
+WIDTH, VOCABULARY, LAYERS = 128, 200, 2
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (2, 7), np.int32)
+
+
+@pytest.fixture(autouse=True)
+def as_users_run():
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def leaves_of(params):
+    return jax.tree.leaves(params, is_leaf=qjax.is_qarray)
+
+
+def logits_and_gradients(apply, frozen):
+    """Of a batch, as a jitted function. The parameters that are `frozen` get no gradient."""
+
+    def run(params, tokens):
+        leaves, structure = jax.tree.flatten(params, is_leaf=qjax.is_qarray)
+
+        def loss(trained):
+            merged = [a if b is None else b for a, b in zip(leaves, trained, strict=True)]
+            logits = jax.vmap(apply, (None, 0))(structure.unflatten(merged), tokens)
+            return -jax.nn.log_softmax(logits.astype(jnp.float32))[..., 1].mean(), logits
+
+        trained = [None if still else a for a, still in zip(leaves, frozen, strict=True)]
+        gradients, logits = jax.grad(loss, has_aux=True)(trained)
+        return logits, jnp.concatenate([a.ravel() for a in jax.tree.leaves(gradients)])
+
+    return jax.jit(run)
+
+
+def check_equals_dense(apply, packed, tokens, tolerance):
+    frozen = list(map(qjax.is_qarray, leaves_of(packed)))
+    actual = logits_and_gradients(qjax.lift(apply, dense="raise"), frozen)(packed, tokens)
+    expected = logits_and_gradients(apply, frozen)(qjax.dequantize_tree(packed), tokens)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_close(ours, theirs, tolerance)
+    return actual
+
+
+def check_all_packed(apply, packed, tokens):
+    """Every matrix is packed, and nothing in the program is a float as large as a layer's."""
+    for path, leaf in jax.tree.leaves_with_path(packed, is_leaf=qjax.is_qarray):
+        is_vector = leaf.ndim == 1 or re.search("bias|scale|ln_", jax.tree_util.keystr(path))
+        assert qjax.is_qarray(leaf) != bool(is_vector), path
+    compiled = jax.jit(qjax.lift(apply, dense="raise")).lower(packed, tokens).compile()
+    floats = re.findall(r"\bb?f\d+\[([\d,]+)\]", compiled.as_text())
+    return max(math.prod(map(int, shape.split(","))) for shape in floats), compiled
+
+
+def tolerance_for(name):
+    return 1e-3 if name == "bfloat16" else 1e-10  # The dense model rounds its weights too.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [n if n in ("gpt2", "nnx") else pytest.param(n, marks=pytest.mark.slow) for n in models.MODELS],
+)
+def test_a_model_equals_its_dense_self_and_holds_no_dense_weight(name):
+    apply, params = models.MODELS[name](WIDTH, VOCABULARY, LAYERS)
+    packed = qjax.quantize_params(apply, params, TOKENS[0], format="q4_0")
+    logits, _ = check_equals_dense(apply, packed, TOKENS, tolerance_for(name))
+    assert logits.dtype == (jnp.bfloat16 if name == "bfloat16" else jnp.float32)
+    assert {leaf.dtype for leaf in leaves_of(packed)} == {logits.dtype}
+    largest, _ = check_all_packed(apply, packed, TOKENS[0])
+    assert 0 < largest < 64 * WIDTH  # The smallest matrix: that of the positions.
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    return models.published_gpt2()
+
+
+def gpt2_tokens(text):
+    ids = json.loads(Path(models.gpt2_file("vocab.json")).read_bytes())
+    merges = Path(models.gpt2_file("merges.txt")).read_text("utf-8").splitlines()[1:]
+    keys = {"pre": "gpt-2", "tokens": sorted(ids, key=ids.get), "merges": merges}
+    keys["token_type"] = [1] * (len(ids) - 1) + [3]
+    return np.int32(Vocabulary({f"tokenizer.ggml.{k}": v for k, v in keys.items()}).encode(text))
+
+
+@pytest.mark.slow
+def test_gpt2_as_it_is_published(gpt2):
+    tokens = gpt2_tokens("One, two, three, four, five, six,")
+    packed = qjax.quantize_params(models.gpt2, gpt2, tokens, format="q8_0")
+    # Both sides round in float32, through twelve layers and back.
+    logits, _ = check_equals_dense(models.gpt2, packed, tokens[np.newaxis], 1e-8)
+    assert logits[0, -1].argmax() == gpt2_tokens(" seven")
+    _, compiled = check_all_packed(models.gpt2, packed, tokens[:1])
+    assert compiled.memory_analysis().temp_size_in_bytes < 768 * 768  # A layer has four bytes each.
+
+
+@pytest.mark.slow
+def test_calibration_lowers_gpt2s_perplexity_at_three_bits(gpt2):
+    def pieces(*names, count):
+        tokens = gpt2_tokens(" ".join(" ".join(topics[name] for name in names).split()))
+        return tokens[: count * 256].reshape(count, 256)
+
+    @jax.jit
+    def loss(params, tokens):
+        logits = qjax.lift(models.gpt2, dense="raise")(params, tokens)
+        return -jax.nn.log_softmax(logits)[np.arange(255), tokens[1:]].mean()
+
+    def rule(path, leaf):  # The tied embedding gains a hundredfold, which would hide the rest.
+        return qjax.formats.affine(3, 32, zero_point=True) if path[0].key == "blocks" else None
+
+    seen, unseen = pieces("execmodel", "exceptions", count=4), pieces("objects", count=3)
+    plain, calibrated = (
+        math.exp(np.mean([loss(packed, tokens) for tokens in unseen]))
+        for calibration in (None, [(tokens,) for tokens in seen])
+        for packed in [
+            qjax.quantize_params(models.gpt2, gpt2, seen[0], format=rule, calibration=calibration)
+        ]
+    )
+    print(f"Perplexity {plain:.1f}, and {calibrated:.1f} with calibration")
+    assert calibrated < 0.95 * plain
