@@ -27,7 +27,7 @@ MI300 = Device("rocm", "gfx942")
 RADEON = Device("rocm", "gfx1100")
 APPLE = Device("mps")
 
-FORMATS = qjax.formats.names()
+FORMATS = (*qjax.formats.names(), "affine4_g128_zero_f16", "affine8_g16_offset_bf16")
 
 needs_triton = pytest.mark.skipif(
     importlib.util.find_spec("jax.experimental.pallas.triton") is None,

@@ -1,11 +1,15 @@
 """Transformers as researchers write them, with no thought of qjax: `apply(params, tokens)`."""
 
 import functools
+import json
 import unittest
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from examples.vocabulary import Vocabulary
 
 GPT2 = "openai-community/gpt2"
 GPT2_HEAD_SIZE = 64
@@ -59,6 +63,14 @@ def gpt2_file(name):
         return cached or huggingface_hub.hf_hub_download(GPT2, name)
     except Exception as error:
         raise unittest.SkipTest(f"{GPT2} cannot be downloaded: {error}") from error
+
+
+def gpt2_tokens(text):
+    ids = json.loads(Path(gpt2_file("vocab.json")).read_bytes())
+    merges = Path(gpt2_file("merges.txt")).read_text("utf-8").splitlines()[1:]
+    keys = {"pre": "gpt-2", "tokens": sorted(ids, key=ids.get), "merges": merges}
+    keys["token_type"] = [1] * (len(ids) - 1) + [3]
+    return np.int32(Vocabulary({f"tokenizer.ggml.{k}": v for k, v in keys.items()}).encode(text))
 
 
 def published_gpt2():

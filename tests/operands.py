@@ -26,7 +26,7 @@ def weights(shape, format="q4_0", seed=0):
 
 
 def with_permutation(w, dense, seed=0):
-    """Weights whose stored columns are `w`'s in a random order for each matrix, and their values."""
+    """`w` with its columns in a random order for each matrix, and its values."""
     *stack, _, k = w.shape
     orders = np.random.default_rng(seed).permuted(np.tile(np.arange(k), (*stack, 1)), axis=-1)
     values = np.empty_like(dense)

@@ -1,6 +1,9 @@
 """What the formats should give, by code that shares nothing with qjax: gguf, NumPy and ggml."""
 
+import re
+
 import gguf
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -38,9 +41,27 @@ BLOCKS = {
 needs_ggml = pytest.mark.skipif(not ggml.available(), reason=ggml.MISSING)
 
 
+def dequantize_affine(raw, format):
+    """By the docs' account of the bytes, for a format with groups."""
+    bits, size, shift, name = re.fullmatch(r"affine(\d)_g(\d+)(?:_(\w+))?_(\w+)", format).groups()
+    bits, size = int(bits), int(size)
+    dtype = np.dtype({"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}[name])
+    groups, second = max(1, 32 // size), {None: [], "zero": [np.uint8], "offset": [dtype]}[shift]
+    numbers = [("", type, (groups, 1)) for type in (dtype, *second)]
+    blocks = np.ascontiguousarray(raw).view([*numbers, ("", np.uint8, (groups, size * bits // 8))])
+    scale, *other, stream = (blocks[name] for name in blocks.dtype.names)
+    digits = np.unpackbits(stream, -1, bitorder="little").reshape(*stream.shape[:-1], size, bits)
+    codes = np.float32(digits @ 2 ** np.arange(bits))
+    scale, other = np.float32(scale), np.float32(other[0] if other else 2 ** (bits - 1))
+    values = scale * codes + other if shift == "offset" else scale * (codes - other)
+    return values.reshape(*raw.shape[:-1], -1)
+
+
 def dequantize(raw, format):
     """float32 `[..., K]` from a block format's uint8 `[..., row bytes]`."""
     with np.errstate(all="ignore"):
+        if format.startswith("affine"):
+            return dequantize_affine(raw, format)
         if format not in ("q1_0", "q2_0"):  # The gguf package lacks these two.
             return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[format.upper()])
         blocks = raw.reshape(-1, 18)

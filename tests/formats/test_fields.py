@@ -107,6 +107,8 @@ def test_affine_meets_the_hard_inputs(format):
     for case, mode in itertools.product(HARD_INPUTS, (None, "int8")):
         if case.name.startswith(("x_", "w_")):
             x, w = case.make(format)
+            expected = oracle.dequantize(qjax.to_bytes(w), format)
+            oracle.assert_same_bits(np.asarray(qjax.dequantize(w)), expected)
             assert_parity(qjax.qmatmul(x, w, activations=mode), x, w, mode)
 
 

@@ -1,10 +1,7 @@
 """Whole models, whose code knows nothing of qjax, on packed weights."""
 
-import json
 import math
 import re
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +9,7 @@ import numpy as np
 import pytest
 
 import qjax
-from examples.vocabulary import Vocabulary
+from benchmarks import calibration
 from tests import models
 from tests.operands import assert_close
 
@@ -91,46 +88,23 @@ def gpt2():
     return models.published_gpt2()
 
 
-def gpt2_tokens(text):
-    ids = json.loads(Path(models.gpt2_file("vocab.json")).read_bytes())
-    merges = Path(models.gpt2_file("merges.txt")).read_text("utf-8").splitlines()[1:]
-    keys = {"pre": "gpt-2", "tokens": sorted(ids, key=ids.get), "merges": merges}
-    keys["token_type"] = [1] * (len(ids) - 1) + [3]
-    return np.int32(Vocabulary({f"tokenizer.ggml.{k}": v for k, v in keys.items()}).encode(text))
-
-
 @pytest.mark.slow
 def test_gpt2_as_it_is_published(gpt2):
-    tokens = gpt2_tokens("One, two, three, four, five, six,")
+    tokens = models.gpt2_tokens("One, two, three, four, five, six,")
     packed = qjax.quantize_params(models.gpt2, gpt2, tokens, format="q8_0")
     # Both sides round in float32, through twelve layers and back.
     logits, _ = check_equals_dense(models.gpt2, packed, tokens[np.newaxis], 1e-8)
-    assert logits[0, -1].argmax() == gpt2_tokens(" seven")
+    assert logits[0, -1].argmax() == models.gpt2_tokens(" seven")
     _, compiled = check_all_packed(models.gpt2, packed, tokens[:1])
     assert compiled.memory_analysis().temp_size_in_bytes < 768 * 768  # A layer has four bytes each.
 
 
 @pytest.mark.slow
 def test_calibration_lowers_gpt2s_perplexity_at_three_bits(gpt2):
-    def pieces(*names, count):
-        tokens = gpt2_tokens(" ".join(" ".join(topics[name] for name in names).split()))
-        return tokens[: count * 256].reshape(count, 256)
-
-    @jax.jit
-    def loss(params, tokens):
-        logits = qjax.lift(models.gpt2, dense="raise")(params, tokens)
-        return -jax.nn.log_softmax(logits)[np.arange(255), tokens[1:]].mean()
-
-    def rule(path, leaf):  # The tied embedding gains a hundredfold, which would hide the rest.
-        return qjax.formats.affine(3, 32, zero_point=True) if path[0].key == "blocks" else None
-
-    seen, unseen = pieces("execmodel", "exceptions", count=4), pieces("objects", count=3)
+    # The tied embedding gains a hundredfold, which would hide the rest.
+    format = qjax.formats.affine(3, 32, zero_point=True)
     plain, calibrated = (
-        math.exp(np.mean([loss(packed, tokens) for tokens in unseen]))
-        for calibration in (None, [(tokens,) for tokens in seen])
-        for packed in [
-            qjax.quantize_params(models.gpt2, gpt2, seen[0], format=rule, calibration=calibration)
-        ]
+        calibration.perplexity(calibration.with_dense_embeddings(packed, gpt2))
+        for packed in calibration.plain_and_calibrated(gpt2, format)
     )
-    print(f"Perplexity {plain:.1f}, and {calibrated:.1f} with calibration")
-    assert calibrated < 0.95 * plain
+    assert calibrated < 0.95 * plain < 50

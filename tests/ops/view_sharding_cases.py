@@ -37,7 +37,7 @@ def test_views_are_split_by_their_own_axes(mesh):
     transposed = place(whole.T, mesh, "a", "b")
     assert_close(run_in_place(lambda x, w: x @ w, X, transposed), X @ dense.T)
     np.testing.assert_array_equal(transposed[np.int32([3, 100])], dense.T[[3, 100]])
-    with pytest.raises(ValueError, match="along axis 3.*only the first"):
+    with pytest.raises(ValueError, match=r"along axis 3.*only the first"):
         place(kernel, mesh, None, None, None, "a")
 
 

@@ -178,7 +178,7 @@ def test_rows_that_end_within_a_block(format):
     assert_values(w.at[0].set(w.at[1].get()), dense[[1, *range(1, N)]])
     if format != "int4":
         assert_values(qjax.concatenate([left, left, right], -1), np.hstack([dense[:, :128], dense]))
-    with pytest.raises(ValueError, match="whole blocks|scale"):
+    with pytest.raises(ValueError, match=r"whole blocks|scale"):
         qjax.concatenate([right, left], axis=1)
 
 
@@ -214,7 +214,7 @@ def test_mapping_over_a_view_is_right_or_raises():
         (deep, 1),
         (deep, 2),
     ):
-        with pytest.raises(ValueError, match="was cut|cuts a QArray"):
+        with pytest.raises(ValueError, match=r"was cut|cuts a QArray"):
             jax.vmap(qjax.dequantize, axis)(view)
     with pytest.raises(ValueError, match="was cut"):
         lax.map(qjax.dequantize, stack.swapaxes(0, 1))

@@ -1,0 +1,58 @@
+"""GPT-2's perplexity with and without calibration, on text that the calibration did not see.
+
+python -m benchmarks.calibration
+"""
+
+import math
+from pydoc_data.topics import topics  # Python's reference manual.
+
+import jax
+import numpy as np
+
+import qjax
+from tests import models
+
+FORMATS = "q4_k", "q3_k", "affine3_g32_zero_f16"
+CONTEXT = 256
+
+
+def pieces(*names, count):
+    tokens = models.gpt2_tokens(" ".join(word for name in names for word in topics[name].split()))
+    return tokens[: count * CONTEXT].reshape(count, CONTEXT)
+
+
+@jax.jit
+def loss(params, tokens):
+    logits = qjax.lift(models.gpt2, dense="raise")(params, tokens)
+    return -jax.nn.log_softmax(logits)[np.arange(CONTEXT - 1), tokens[1:]].mean()
+
+
+def perplexity(params):
+    return math.exp(np.mean([loss(params, tokens) for tokens in pieces("objects", count=3)]))
+
+
+def plain_and_calibrated(params, format):
+    seen = [(tokens,) for tokens in pieces("execmodel", "exceptions", count=4)]
+    return [
+        qjax.quantize_params(models.gpt2, params, *seen[0], format=format, calibration=batches)
+        for batches in (None, seen)
+    ]
+
+
+def with_dense_embeddings(packed, params):
+    return packed | {name: params[name] for name in ("wte", "wpe")}
+
+
+def main():
+    params = models.published_gpt2()
+    print(f"In float32: {perplexity(params):.1f}\n")
+    print("| format | every matrix | calibrated | all but the embeddings | calibrated |")
+    print("| --- " * 5 + "|")
+    for format in FORMATS:
+        both = plain_and_calibrated(params, format)
+        both += [with_dense_embeddings(packed, params) for packed in both]
+        print("|", " | ".join([format, *(f"{perplexity(p):.1f}" for p in both)]), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
