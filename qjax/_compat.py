@@ -207,7 +207,11 @@ def bind(equation: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
 
 
 def line_of(equation: JaxprEqn) -> str:
-    return source_info_util.summarize(equation.source_info)
+    return source_info_util.summarize(equation.source_info) or "the top of the function"
+
+
+def has_jaxprs(equation: JaxprEqn) -> bool:
+    return any(True for _ in _find(_SUB_JAXPRS)(equation.params))
 
 
 def is_jaxs_own(closed: Any) -> bool:
@@ -248,6 +252,7 @@ _PRIVATE_PRIMITIVES = {
     "platform_index_p": "jax._src.lax.control_flow.conditionals",
     "program_id_p": "jax._src.pallas.primitives",
     "pvary_p": "jax._src.core",
+    "ragged_dot_general_p": "jax._src.lax.lax",
     "reciprocal_p": "jax._src.pallas.primitives",
     "reshard_p": "jax._src.pjit",
     "run_scoped_p": "jax._src.pallas.primitives",

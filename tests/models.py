@@ -139,11 +139,16 @@ def linen(width, vocabulary, layers, dtype=jnp.float32):
     return model.apply, jax.jit(model.init)(jax.random.key(0), jnp.arange(4))
 
 
-def nnx(width, vocabulary, layers):
+def import_nnx():
     try:
         from flax import nnx
     except (ImportError, AttributeError) as error:
         raise unittest.SkipTest(f"Flax's NNX does not suit this jax: {error}") from error
+    return nnx
+
+
+def nnx(width, vocabulary, layers):
+    nnx = import_nnx()
 
     class Block(nnx.Module):
         def __init__(self, rngs):

@@ -136,7 +136,7 @@ def _check_operands(x: Any, w: Any) -> None:
     if isinstance(x, QArray):
         raise TypeError(
             f"x is {x!r}, but only the weights, which come second, can be quantized. Swap the "
-            "arguments, or use qjax.dequantize(x)."
+            "arguments, or if both are QArrays, use qjax.dequantize(x)."
         )
     if not isinstance(x, jax.Array):
         raise TypeError(f"x must be an array, not a {type(x).__name__}. Use jnp.asarray(x).")

@@ -16,10 +16,6 @@ from qjax.formats.qarray.reshape import can_restack, restacked
 Labels = Sequence[Hashable]  # One for each axis, as in einsum.
 
 
-class CannotRunPacked(ValueError):
-    """A product that would have to decode the weights. Its message says how to quantize them."""
-
-
 def contract(
     call: Call, x: jax.Array, of_x: Labels, w: QArray, of_w: Labels, of_result: Labels
 ) -> jax.Array:
@@ -75,7 +71,7 @@ def _in_order(array: jax.Array, labels: Labels, wanted: Labels) -> jax.Array:
 
 def _cannot_run_packed(
     w: QArray, of_w: Labels, summed: set[Hashable], free: set[Hashable]
-) -> CannotRunPacked:
+) -> ValueError:
     sums = tuple(axis for axis, label in enumerate(of_w) if label in summed)
     kept = [axis for axis, label in enumerate(of_w) if label in free]
     batch = [axis for axis in range(w.ndim) if axis not in (*sums, *kept)]
@@ -83,9 +79,7 @@ def _cannot_run_packed(
         mend = (
             "A product needs an axis of w that is summed, and one that x lacks. Use dequantize(w)."
         )
-    elif max(batch, default=-1) < sums[0] and (
-        sums[0] < kept[-1] or kept[-1] > max(batch, default=-1)
-    ):
+    elif max(batch, default=-1) < min(sums[0], kept[-1]):  # The batch is then of the stack.
         axis = sums if len(sums) > 1 else sums[0]
         mend = f"Quantize it with qjax.quantize(w, {w.format.name!r}, axis={axis})."
     else:
@@ -94,7 +88,7 @@ def _cannot_run_packed(
             f"Quantize w.transpose{order} with axis={axis}, and transpose the result back, as "
             "qjax.quantize_params does."
         )
-    return CannotRunPacked(
+    return ValueError(
         f"This product sums over axes {sums} of {w!r}, with the batch axes {tuple(batch)}, and so "
         f"cannot run packed. {mend}"
     )

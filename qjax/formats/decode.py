@@ -74,7 +74,7 @@ def decode_blocks(format: Format, words: Mapping[str, jax.Array], lookup: Lookup
         axes = block // group if quads < block else 1, group if quads < group else 1
         if count < math.prod(axes):
             repeated = (*batch, count, math.prod(axes) // count, rows)
-            runs = jnp.broadcast_to(lax.expand_dims(runs, [-2]), repeated)
+            runs = lax.collapse(jnp.broadcast_to(lax.expand_dims(runs, [-2]), repeated), -3, -1)
         return runs.reshape(*batch, *axes, rows)
 
     def read(field: Field) -> jax.Array:

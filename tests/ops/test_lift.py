@@ -84,8 +84,17 @@ CASES = {
     "take": lambda p, x: x @ jnp.take(p["table"], jnp.array([1, N]), axis=0, fill_value=7).T,
     "lookup_by_vmap": lambda p, x: jax.vmap(lambda i: p["table"][i])(IDS[0]) @ x.T,
     "lookup_of_columns": lambda p, x: x @ p["kernel"][:, IDS[0]] + p["kernel"][IDS[0]].sum(),
-    "first_rows": lambda p, x: (x + p["table"][:5]) * p["table"][None, 7:12][0],
-    "rows_times_weights": lambda p, x: (p["table"][:5] @ p["kernel"])[:, :K] * x,
+    "positions": lambda p, x: (
+        (x[None] + p["table"][None, :5]) + p["table"][jax.ds(jnp.int32(3), 5)][None]
+    ),
+    "one_row": lambda p, x: (
+        x * p["table"][7, 5:6][None] * p["table"][IDS[0, 0]][None] @ p["kernel"]
+    ),
+    "rows_times_weights": lambda p, x: (p["table"][IDS[0]] @ p["kernel"])[:1, :K] * x,
+    "experts_by_take": lambda p, x: jnp.einsum(
+        "td,tdf->tf", x, jnp.take(p["layers"], jnp.arange(5) % 3, axis=0)
+    ),
+    "ragged": lambda p, x: lax.ragged_dot(x, p["layers"], np.int32([1, 0, 3])),
     "experts": lambda p, x: jnp.einsum("td,tdf->tf", x, p["layers"][np.int32([2, 0, 0, 1, 2])]),
     "marks": lambda p, x: x @ checkpoint_name(lax.stop_gradient(jnp.array(p["kernel"])), "w"),
     "jit": lambda p, x: jax.jit(lambda x, w: x @ w)(x, jax.jit(jnp.transpose)(p["table"])),
@@ -135,6 +144,9 @@ def test_while_and_vmap():
 
     lifted = jax.jit(jax.vmap(qjax.lift(model, dense="raise"), (None, 0)))
     assert_close(lifted(packed(), X), jax.vmap(model, (None, 0))(DENSE, X))
+    inside = qjax.lift(jax.vmap(model, (None, 0)), dense="raise")
+    uneven = X * np.float32([[1], [9], [0.01], [100], [2]])
+    assert_close(inside(packed(), uneven), jax.vmap(model, (None, 0))(DENSE, uneven))
     over_weights = jax.vmap(qjax.lift(jnp.dot, dense="raise"), (None, 0))
     assert_close(over_weights(X, packed()["layers"]), X @ DENSE["layers"])
 
@@ -151,6 +163,31 @@ def test_other_arguments_and_results_pass_as_they_are():
     assert_close(result["y"], 2 * X @ DENSE["kernel"])
     assert result["name"] == "first" and qjax.is_qarray(result["w"])
     np.testing.assert_array_equal(qjax.dequantize(result["w"]), DENSE["table"].T)
+
+
+def test_an_expert_out_of_range_gives_nan():
+    def model(p, x):
+        chosen = jnp.take(p["layers"], jnp.array([2, LAYERS, 0, -1, 9]), axis=0)
+        return jnp.einsum("tdf,td->ft", chosen, x)
+
+    assert_close(qjax.lift(model, dense="raise")(packed(), X), model(DENSE, X))
+    assert (
+        qjax.quantize_params(model, ORIGINAL, X, format="q8_0")["layers"].mT.nbytes
+        == packed()["layers"].nbytes
+    )
+
+
+def test_what_the_function_stores_in_its_arguments_is_stored():
+    def step(p, state, x):
+        state["outputs"].append(x @ p["kernel"])
+        state["last"], state["count"] = (x, p["table"][3]), state["count"] + 1
+
+    state = {"outputs": [], "last": (None, None), "count": 0}
+    for x in X, 2 * X:
+        qjax.lift(step, dense="raise")(packed(), state, x)
+    assert_close(state["outputs"], [X @ DENSE["kernel"], 2 * X @ DENSE["kernel"]])
+    assert_close(state["last"][1], DENSE["table"][3])
+    assert state["count"] == 2
 
 
 def test_a_jitted_function_is_compiled_once(caplog):
@@ -198,12 +235,13 @@ DECODED = {
     "whole blocks": lambda p, x: x[:, :40] @ p["kernel"][:40],
     "merged with others": lambda p, x: p["table"].reshape(-1)[:K] * x[0],
     "cannot run packed.*axis=0": lambda p, x: jnp.einsum("l,ldf->df", x[0, :3], p["layers"]),
-    "one side": lambda p, x: p["table"] @ p["kernel"],
+    "Both sides": lambda p, x: p["table"] @ p["kernel"],
     "loop changes": lambda p, x: lax.fori_loop(0, 2, lambda _, w: w.at[0].set(x[0]), p["table"]),
     "result of a branch": lambda p, x: (
         x @ lax.cond(x.sum() > 0, lambda: p["kernel"], lambda: p["table"].T)
     ),
     "cannot stand for int32": lambda p, x: (p["table"].astype(jnp.int32), x)[0],
+    "`mul`": lambda p, x: x @ (jnp.split(p["table"], 3)[0] * 2).T,
     "Only products": lambda p, x: p["layers"][1] * x[:1],
 }
 
@@ -283,6 +321,37 @@ def test_each_weight_is_quantized_along_what_is_summed_and_the_rest_stays():
     assert_close(y, mixed_model(qjax.dequantize_tree(result), ids, 0.5))
 
 
+def test_buffers_and_adapters_that_only_look_like_weights_stay():
+    def model(p, x):
+        x = x * p["cosines"][: len(x)] + p["gains"][1:6]
+        return (
+            (x @ (p["kernel"] + p["down"] @ p["up"]))[:, :5]
+            + p["mask"][:5, :5]
+            + (x @ p["head"])[:, :5]
+        )
+
+    params = dict.fromkeys(
+        ["cosines", "gains", "kernel", "down", "up", "mask", "head"], normal(K, K)
+    )
+    result = qjax.quantize_params(model, params, X, format="q8_0")
+    assert [name for name, leaf in result.items() if qjax.is_qarray(leaf)] == ["head"]
+
+
+def test_weights_within_shard_map_get_a_warning():
+    mesh = jax.make_mesh((1,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    model = jax.shard_map(CASES["dot"], mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
+    with pytest.warns(UserWarning, match=r"\['kernel'\] stays dense.*`shard_map`"):
+        qjax.quantize_params(model, ORIGINAL, X)
+
+
+def test_calibration_tells_experts_apart():
+    x = X * np.linspace(0.1, 3, K, dtype=np.float32)[None]
+    result = qjax.quantize_params(CASES["ragged"], ORIGINAL, x, format="q4_0", calibration=[(x,)])
+    importance = np.stack([x[0] ** 2, 0 * x[0], np.square(x[1:4]).mean(0)])
+    expected = qjax.quantize(ORIGINAL["layers"], "q4_0", axis=1, importance=importance)
+    assert_close(qjax.dequantize(result["layers"]), qjax.dequantize(expected), 1e-6)
+
+
 def test_a_rule_sees_only_weights_and_may_leave_them():
     seen = []
 
@@ -340,7 +409,7 @@ def test_calibration_measures_the_mean_square_that_each_matrix_meets():
         (lambda f: qjax.quantize_params(f, ORIGINAL, X, format="q9"), ValueError, "Unknown format"),
         (lambda f: calibrated(f, ORIGINAL, []), ValueError, "is empty"),
         (lambda f: calibrated(f, ORIGINAL, [X]), TypeError, r"\(batch,\)"),
-        (lambda f: calibrated(f, ORIGINAL, [(X * np.nan,)]), ValueError, r"\['kernel'\].*finite"),
+        (lambda f: calibrated(f, ORIGINAL, [(X * np.nan,)]), ValueError, "Item 0.*not finite"),
         (lambda f: jax.jit(lambda p: calibrated(f, p, [(X,)]))(ORIGINAL), TypeError, "outside jit"),
     ],
 )

@@ -11,7 +11,7 @@ import pytest
 import qjax
 from benchmarks import calibration
 from tests import models
-from tests.operands import assert_close
+from tests.operands import assert_close, normal
 
 WIDTH, VOCABULARY, LAYERS = 128, 200, 2
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, (2, 7), np.int32)
@@ -81,6 +81,18 @@ def test_a_model_equals_its_dense_self_and_holds_no_dense_weight(name):
     assert {leaf.dtype for leaf in leaves_of(packed)} == {logits.dtype}
     largest, _ = check_all_packed(apply, packed, TOKENS[0])
     assert 0 < largest < 64 * WIDTH  # The smallest matrix: that of the positions.
+
+
+def test_an_nnx_model_keeps_its_cache():
+    nnx = models.import_nnx()
+    attention = nnx.MultiHeadAttention(2, 64, decode=True, rngs=nnx.Rngs(0))
+    attention.init_cache((1, 3, 64))
+    xs = normal(3, 1, 1, 64)
+    packed = qjax.quantize_params(type(attention).__call__, attention, xs[0], format="q8_0")
+    dense, step = qjax.dequantize_tree(packed), qjax.lift(type(attention).__call__, dense="raise")
+    for x, run in zip(xs, [step, nnx.jit(step), lambda model, x: qjax.lift(model)(x)], strict=True):
+        assert_close(run(packed, x), dense(x))
+    assert packed.cache_index[...] == 3 and attention.cache_index[...] == 0
 
 
 @pytest.fixture(scope="module")

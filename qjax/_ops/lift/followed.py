@@ -15,11 +15,18 @@ class Use(NamedTuple):
       what: its primitive's name.
       where: the user's line.
       obstacle: why it could not be done packed, if it is of a kind that can.
+      adds: whether it is a sum, as of embeddings.
+      hides: whether it runs code of its own, into which the weights are not followed.
     """
 
     what: str
     where: str
     obstacle: str = ""
+    adds: bool = False
+    hides: bool = False
+
+    def because(self, obstacle: object) -> "Use":
+        return self._replace(obstacle=str(obstacle))
 
 
 class Followed(abc.ABC):
@@ -32,11 +39,6 @@ class Followed(abc.ABC):
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]: ...
 
-    @property
-    @abc.abstractmethod
-    def is_lookup(self) -> bool:
-        """Whether these are some rows of a table, whose values are no loss."""
-
     @abc.abstractmethod
     def transpose(self, axes: Sequence[int]) -> Self: ...
 
@@ -47,8 +49,8 @@ class Followed(abc.ABC):
     def astype(self, dtype: DTypeLike) -> Self: ...
 
     @abc.abstractmethod
-    def window(self, axis: int, index: Any) -> Self:
-        """A part of one axis, by a slice, or by a `jax.ds` that is in range."""
+    def window(self, axis: int, index: Any) -> "Self | jax.Array":
+        """A part of one axis, by a slice or a `jax.ds` in range. One row may come as an array."""
 
     @abc.abstractmethod
     def pick(self, indices: jax.Array) -> "Self | jax.Array":
@@ -63,6 +65,10 @@ class Followed(abc.ABC):
         """`lax.dot_general` of these weights and x."""
 
     @abc.abstractmethod
+    def route(self, x: jax.Array, sizes: jax.Array, **ragged_dot: Any) -> jax.Array:
+        """`lax.ragged_dot` of x and these weights."""
+
+    @abc.abstractmethod
     def values(self) -> jax.Array:
         """The array that the weights stand for."""
 
@@ -70,16 +76,30 @@ class Followed(abc.ABC):
     def dense(self, use: Use) -> jax.Array:
         """`values`, because `use` needs them."""
 
-    @abc.abstractmethod
     def stackable(self, use: Use) -> "Self | jax.Array":
         """The weights in a form that `lax.scan` can stack."""
+        return self.dense(use)
 
 
 def is_followed(value: Any) -> bool:
     return isinstance(value, Followed)
 
 
-def is_table(shape: Sequence[int], axis: int) -> bool:
+def all_dense(values: Sequence[Any], use: Use) -> list[Any]:
+    return [value.dense(use) if is_followed(value) else value for value in values]
+
+
+def indexes_rows(shape: Sequence[int], axis: int) -> bool:
     """Whether `axis` is the first of a matrix, if axes of size 1 are left aside."""
     long = [place for place, size in enumerate(shape) if size != 1]
     return len(long) == 2 and long[0] == axis
+
+
+def may_be_positions(shape: Sequence[int], axis: int, index: Any) -> bool:
+    """Whether a window is like `table[:T]`. If it is then added to something, it is a lookup.
+
+    That is how embeddings of positions are read. Masks, rotary angles and parts of fused matrices
+    are sliced too, but along both axes, or to be multiplied.
+    """
+    from_first = not isinstance(index, slice) or range(shape[axis])[index][:2] == range(2)
+    return indexes_rows(shape, axis) and from_first

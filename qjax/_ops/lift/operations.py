@@ -1,7 +1,4 @@
-"""JAX's primitives that need no weight's value, in terms of what `Followed` weights can do.
-
-A rule takes the equation's result types, its operands and its parameters.
-"""
+"""JAX's primitives that need no weight's value, in terms of what `Followed` weights can do."""
 
 import itertools
 import math
@@ -15,38 +12,40 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from qjax._compat import primitives as jax_p
-from qjax._ops.lift.followed import Followed, Use, is_followed
+from qjax._ops.lift.followed import Followed, all_dense, is_followed
+from qjax._ops.lift.holes import WithHoles
+from qjax._ops.lift.interpreter import Decoded, Refused, Rule, Site, rule
 from qjax.formats.qarray.axes import inverse
 from qjax.formats.qarray.layout import gathered
 
-Rule = Callable[..., Any]
-RULES: dict[Primitive, Rule] = {}
-
-
-class Site:
-    """An equation that is being applied to followed weights."""
-
-    def __init__(self, results: Sequence[Any], use: Use) -> None:
-        self.results, self.use = results, use
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.results[0].shape
-
 
 def _rule(*primitives: Primitive) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(primitives, rule))
-        return rule
+    """Registers a rule whose weights are given up if they raise a ValueError."""
+
+    def register(function: Rule) -> Rule:
+        @rule(*primitives)
+        def apply(site: Site, *operands: Any, **parameters: Any) -> Any:
+            try:
+                return function(site, *operands, **parameters)
+            except Decoded:
+                raise
+            except ValueError as error:
+                raise Refused(error) from error
+
+        return function
 
     return register
+
+
+def _window(w: Any, axis: int, index: Any) -> Any:
+    return w.window(axis, index) if is_followed(w) else w[*[slice(None)] * axis, index]
 
 
 @_rule(jax_p.copy_p, jax_p.name_p, jax_p.stop_gradient_p, jax_p.pvary_p)
 @_rule(jax_p.sharding_constraint_p, jax_p.reshard_p, jax_p.reduce_precision_p)
 def _unchanged(site: Site, w: Followed, **parameters: Any) -> Followed:
     """Packed weights stay where `shard` put them, and have no gradient to stop."""
-    if parameters.get("mantissa_bits", math.inf) < jnp.finfo(site.results[0].dtype).nmant:
+    if parameters.get("mantissa_bits", math.inf) < jnp.finfo(site.result.dtype).nmant:
         raise ValueError("It rounds the weights.")
     return w
 
@@ -77,21 +76,25 @@ def _transpose(site: Site, w: Followed, *, permutation: Sequence[int]) -> Follow
 @_rule(jax_p.reshape_p, jax_p.squeeze_p)
 def _reshape(site: Site, w: Followed, *_: Any, **parameters: Any) -> Followed:
     order = parameters["dimensions"] if "new_sizes" in parameters else None
-    return (w if order is None else w.transpose(order)).reshape(site.shape)
+    return (w if order is None else w.transpose(order)).reshape(site.result.shape)
 
 
 @_rule(jax_p.broadcast_in_dim_p)
 def _broadcast(site: Site, w: Followed, *_: Any, broadcast_dimensions: Any, **__: Any) -> Followed:
-    if math.prod(site.shape) != math.prod(w.shape):
-        raise ValueError("It repeats the weights.")
-    return w.transpose(np.argsort(broadcast_dimensions).tolist()).reshape(site.shape)
+    if math.prod(site.result.shape) != math.prod(w.shape):
+        raise ValueError("It repeats the weights, as vmap does for a cond. Try vmap outside lift.")
+    return w.transpose(np.argsort(broadcast_dimensions).tolist()).reshape(site.result.shape)
 
 
 @_rule(jax_p.slice_p)
 def _slice(site: Site, w: Followed, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
     steps = strides or [1] * len(w.shape)
     for axis, ends in enumerate(zip(start_indices, limit_indices, steps, strict=True)):
-        w = w if site.shape[axis] == w.shape[axis] else w.window(axis, slice(*map(int, ends)))
+        w = (
+            w
+            if site.result.shape[axis] == w.shape[axis]
+            else _window(w, axis, slice(*map(int, ends)))
+        )
     return w
 
 
@@ -100,38 +103,40 @@ def _dynamic_slice(site: Site, w: Followed, *starts: Any, slice_sizes: Any) -> F
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         if room := w.shape[axis] - size:
             arrays: Any = jnp if isinstance(start, jax.Array) else np
-            w = w.window(axis, jax.ds(arrays.clip(arrays.int32(start), 0, room), size))
+            w = _window(w, axis, jax.ds(arrays.clip(arrays.int32(start), 0, room), size))
     return w
 
 
 @_rule(jax_p.rev_p)
 def _reverse(site: Site, w: Followed, *, dimensions: Sequence[int]) -> Followed:
     for axis in dimensions:
-        w = w.window(axis, slice(None, None, -1))
+        w = _window(w, axis, slice(None, None, -1))
     return w
 
 
 @_rule(jax_p.split_p)
-def _split(site: Site, w: Followed, *, sizes: Sequence[int], axis: int) -> list[Followed]:
+def _split(site: Site, w: Followed, *, sizes: Sequence[int], axis: int) -> list[Any]:
     ends = itertools.accumulate(map(int, sizes), initial=0)
     return [w.window(axis, slice(*pair)) for pair in itertools.pairwise(ends)]
 
 
 @_rule(jax_p.unstack_p)
-def _unstack(site: Site, w: Followed, *, axis: int) -> list[Followed]:
-    return [w.window(axis, slice(i, i + 1)).reshape(site.shape) for i in range(w.shape[axis])]
+def _unstack(site: Site, w: Followed, *, axis: int) -> list[Any]:
+    return [
+        w.window(axis, slice(i, i + 1)).reshape(site.result.shape) for i in range(w.shape[axis])
+    ]
 
 
 @_rule(jax_p.concatenate_p)
 def _concatenate(site: Site, *ws: Any, dimension: int) -> Followed:
-    if not all(map(is_followed, ws)):
+    if len(set(map(type, ws))) > 1:
         raise ValueError("It joins them to a dense array.")
     return ws[0].join(ws[1:], dimension)
 
 
 @_rule(jax_p.stack_p)
 def _stack(site: Site, *ws: Any, axis: int) -> Followed:
-    shape = (*site.shape[:axis], 1, *site.shape[axis + 1 :])
+    shape = (*site.result.shape[:axis], 1, *site.result.shape[axis + 1 :])
     items = [w.reshape(shape) if is_followed(w) else w for w in ws]
     return _concatenate(site, *items, dimension=axis)
 
@@ -164,46 +169,70 @@ def _gather(
     sizes = [1 if axis in whole else size for axis, size in enumerate(slice_sizes)]
     fills = mode == lax.GatherScatterMode.FILL_OR_DROP
     found = lax.gather(
-        items, gathered(indices), numbers, sizes, mode=mode if fills else "clip", fill_value=-1
+        items, _on_this_mesh(indices), numbers, sizes, mode=mode if fills else "clip", fill_value=-1
     )
     last = [result_axis[axis] for axis in whole]
     first = [axis for axis in range(found.ndim) if axis not in last]
     found = found.squeeze(last)
-    if any((sharding := site.results[0].sharding).spec):
+    if any((sharding := site.result.sharding).spec):
         found = jax.reshard(found, sharding.update(spec=jax.P(*(sharding.spec[a] for a in first))))
 
     table = w.transpose([*picked, *whole]).reshape([count, *(shape[axis] for axis in whole)])
     rows: Any = table.pick(found.clip(0))
     if fills:
-        if is_followed(rows):
-            rows = rows.dense(site.use._replace(obstacle="Only mode='clip' keeps them packed."))
-        in_range = lax.expand_dims(found >= 0, range(found.ndim, rows.ndim))
-        rows = jnp.where(in_range, rows, np.asarray(fill_value, rows.dtype))
+        missing = lax.expand_dims(found < 0, range(found.ndim, len(rows.shape)))
+        if is_followed(rows) and np.isnan(fill_value):
+            rows = WithHoles(rows, missing)
+        else:
+            [rows] = all_dense([rows], site.use.because("It fills in other weights."))
+            rows = jnp.where(missing, np.asarray(fill_value, rows.dtype), rows)
     return rows.transpose(inverse([*first, *last]))
+
+
+def _on_this_mesh(indices: jax.Array) -> jax.Array:
+    """Whole `indices`. For a gather's `out_sharding`, jax may have typed them on another mesh."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not mesh.explicit_axes or jax.typeof(indices).sharding.mesh == mesh:
+        return gathered(indices)
+    return jax.reshard(indices, jax.P())
 
 
 @_rule(jax_p.dot_general_p)
 def _dot(
     site: Site, lhs: Any, rhs: Any, *, dimension_numbers: Any, precision: Any, **_: Any
 ) -> Any:
-    def claim(operand: Any) -> tuple[bool, int]:
-        """Of two sets of weights, the one that is more like weights stays packed."""
-        return (
-            (not operand.is_lookup, math.prod(operand.shape))
-            if is_followed(operand)
-            else (False, -1)
-        )
-
-    on_left, dtype = claim(lhs) > claim(rhs), site.results[0].dtype
-    w, x = (lhs, rhs) if on_left else (rhs, lhs)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise ValueError(f"Its result is {dtype}.")
-    if is_followed(x):
-        x = x.dense(site.use._replace(obstacle="Only one side of a product can stay packed."))
+    if is_followed(lhs) and is_followed(rhs):
+        raise ValueError("Both sides of the product are weights.")
+    w, x = (lhs, rhs) if is_followed(lhs) else (rhs, lhs)
     return w.multiply(
-        x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(dtype),
-        on_left,
+        _as_activations(site, x),
+        is_followed(lhs),
         dimension_numbers=dimension_numbers,
         precision=precision,
-        preferred_element_type=dtype,
+        preferred_element_type=site.result.dtype,
     )
+
+
+@_rule(jax_p.ragged_dot_general_p)
+def _ragged_dot(
+    site: Site,
+    x: Any,
+    w: Any,
+    sizes: jax.Array,
+    *,
+    ragged_dot_dimension_numbers: lax.RaggedDotDimensionNumbers,
+    precision: Any,
+    group_offset: Any,
+    **_: Any,
+) -> jax.Array:
+    usual = lax.RaggedDotDimensionNumbers((([1], [1]), ([], [])), [0], [0])
+    if is_followed(x) or ragged_dot_dimension_numbers != usual or group_offset is not None:
+        raise ValueError("Only `lax.ragged_dot` of rows by experts runs packed.")
+    x, dtype = _as_activations(site, x), site.result.dtype
+    return w.route(x, sizes, precision=precision, preferred_element_type=dtype)
+
+
+def _as_activations(site: Site, x: Any) -> jax.Array:
+    if not jnp.issubdtype(site.result.dtype, jnp.floating):
+        raise ValueError(f"Its result is {site.result.dtype}.")
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(site.result.dtype)

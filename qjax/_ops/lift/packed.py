@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from qjax._ops.einsum import dot_general
-from qjax._ops.lift.followed import Followed, Use, is_followed, is_table
+from qjax._ops.experts import gather_qmatmul
+from qjax._ops.lift.followed import Followed, Use, indexes_rows, is_followed, may_be_positions
 from qjax._ops.lift.interpreter import Decoded, follow
+from qjax._ops.lift.mutation import Snapshot, assign
 from qjax._ops.take import take
 from qjax.formats.qarray import QArray, is_qarray
 from qjax.formats.qarray.axes import Parts
@@ -32,7 +36,7 @@ def lift(fn: Callable[..., Any], dense: str = "warn") -> Callable[..., Any]:
 
     Args:
       fn: any function. QArrays may be anywhere in its arguments, whose other leaves reach it as
-        they are.
+        they are. What it stores in them, as a stateful model does, is stored.
       dense: what to do when weights must be decoded: "warn", "raise" or "allow".
     """
     if not callable(fn):
@@ -41,20 +45,33 @@ def lift(fn: Callable[..., Any], dense: str = "warn") -> Callable[..., Any]:
         raise ValueError(f"dense is one of {_REACTIONS}, not {dense!r}.")
 
     def wrap(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        name = "args" + jax.tree_util.keystr(path[1:]) if path[0].idx == 1 else ""
-        name = name or ("kwargs" if path[0].idx else "fn") + jax.tree_util.keystr(path[1:])
+        name = path[0].key + jax.tree_util.keystr(path[1:])
         return Packed(leaf, name, dense) if is_qarray(leaf) else leaf
 
     def unwrap(leaf: Any) -> Any:
-        return leaf if not is_followed(leaf) else leaf.values() if leaf.is_lookup else leaf.weights
+        if isinstance(leaf, Packed):
+            return leaf.weights
+        return leaf.dense(Use("return", "the function's end")) if is_followed(leaf) else leaf
 
     def lifted(*args: Any, **kwargs: Any) -> Any:
         # A model that is both a pytree and a function, as in Equinox, holds its own weights.
-        given = jax.tree.map_with_path(wrap, (fn, args, kwargs), is_leaf=is_qarray)
-        result = follow(lambda fn, args, kwargs: fn(*args, **kwargs), *given)
-        return jax.tree.map(unwrap, result, is_leaf=is_followed)
+        given = {"fn": fn, "args": args, "kwargs": kwargs}
+        places: list[jax.tree_util.KeyPath] = []
 
-    return functools.update_wrapper(lifted, fn, updated=())
+        def call(copies: dict[str, Any]) -> Any:
+            before = Snapshot.of(copies)
+            result = copies["fn"](*copies["args"], **copies["kwargs"])
+            changes = dict(before.changes(copies))
+            places.extend(changes)
+            return result, list(changes.values())
+
+        followed = follow(call, jax.tree.map_with_path(wrap, given, is_leaf=is_qarray))
+        result, stored = jax.tree.map(unwrap, followed, is_leaf=is_followed)
+        for place, value in zip(places, stored, strict=True):
+            assign(given, place, value)
+        return result
+
+    return functools.wraps(fn)(lifted) if inspect.isfunction(fn) else lifted
 
 
 @jax.tree_util.register_dataclass
@@ -65,20 +82,17 @@ class Packed(Followed):
     Attributes:
       path: of the argument that it came from.
       reaction: `lift`'s `dense`.
+      may_be_positions: whether the last window was, as the function of that name says.
     """
 
     weights: QArray
     path: str = dataclasses.field(metadata={"static": True})
     reaction: str = dataclasses.field(metadata={"static": True})
-    some_rows: bool = dataclasses.field(default=False, metadata={"static": True})
+    may_be_positions: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.weights.shape
-
-    @property
-    def is_lookup(self) -> bool:
-        return self.some_rows
 
     def _as(self, weights: QArray, **changes: Any) -> Self:
         return dataclasses.replace(self, weights=weights, **changes)
@@ -92,26 +106,17 @@ class Packed(Followed):
     def astype(self, dtype: DTypeLike) -> Self:
         return self._as(self.weights.astype(dtype))
 
-    def window(self, axis: int, index: Any) -> Self:
-        w, length = self.weights.swapaxes(0, axis), self.shape[axis]
-        if isinstance(index, slice):
-            kept = range(length)[index]
-            size, whole_parts = (
-                len(kept),
-                kept.step == 1 and not math.gcd(kept.start, length) % max(1, len(kept)),
-            )
-            part = kept.start // size if whole_parts and size else None
-        else:
-            size, part = index.size, index.start if index.size == 1 else None
+    def window(self, axis: int, index: Any) -> Self | jax.Array:
+        w = self.weights.swapaxes(0, axis)
+        size, part = _size_and_part(index, len(w))
+        of_rows = indexes_rows(self.shape, axis) and 0 not in Parts.of(w).column_axes
+        if of_rows and size == 1:
+            return take(w.reshape(len(w), -1), [part]).reshape(1, *w.shape[1:]).swapaxes(0, axis)
         # One of several equal parts is a view of a stack, where any other slice is a copy.
-        parts = (
-            None
-            if part is None
-            else with_rows_stacked(w.reshape(length // size, size, *w.shape[1:]))
-        )
-        picked = w.at[index].get() if parts is None else parts.at[part].get()
-        of_table = is_table(self.shape, axis) and axis not in Parts.of(self.weights).column_axes
-        return self._as(picked.swapaxes(0, axis), some_rows=self.some_rows or of_table)
+        stack = None if part is None else with_rows_stacked(w.reshape(-1, size, *w.shape[1:]))
+        picked = w.at[index].get() if stack is None else stack.at[part].get()
+        positions = of_rows and may_be_positions(self.shape, axis, index)
+        return self._as(picked.swapaxes(0, axis), may_be_positions=positions)
 
     def pick(self, indices: jax.Array) -> Self | jax.Array:
         w, columns = self.weights, Parts.of(self.weights).column_axes
@@ -125,18 +130,23 @@ class Packed(Followed):
         return self._as(
             concatenate([item.weights for item in items], axis),
             path=" and ".join(dict.fromkeys(item.path for item in items)),
-            some_rows=all(item.some_rows for item in items),
+            may_be_positions=False,
         )
 
     def multiply(self, x: jax.Array, on_left: bool, **parameters: Any) -> jax.Array:
         lhs, rhs = (self.weights, x) if on_left else (x, self.weights)
         return dot_general(lhs, rhs, **parameters)
 
+    def route(self, x: jax.Array, sizes: jax.Array, **parameters: Any) -> jax.Array:
+        experts = jnp.searchsorted(sizes.cumsum(), jnp.arange(len(x), dtype=sizes.dtype), "right")
+        y = gather_qmatmul(x, self.weights.mT, experts[:, None], **parameters)[:, 0]
+        return jnp.where(experts[:, None] < len(sizes), y, 0)
+
     def values(self) -> jax.Array:
         return dequantize(self.weights)
 
     def dense(self, use: Use) -> jax.Array:
-        if not self.is_lookup and self.reaction != "allow":
+        if not (self.may_be_positions and use.adds) and self.reaction != "allow":
             message = (
                 f"{self.path}, {self.weights!r}, is decoded for `{use.what}` at {use.where}. "
                 + (use.obstacle or "Only products, lookups of rows and views run packed.")
@@ -147,5 +157,15 @@ class Packed(Followed):
             warnings.warn(message, stacklevel=1)
         return self.values()
 
-    def stackable(self, use: Use) -> Self | jax.Array:
-        return self.values() if self.is_lookup else self._as(copied(self.weights))
+    def stackable(self, use: Use) -> Self:
+        return self._as(copied(self.weights))
+
+
+def _size_and_part(index: Any, length: int) -> tuple[int, Any]:
+    """A window's size, and which it is of the axis's parts of that size, or None if it is none."""
+    if not isinstance(index, slice):
+        return index.size, index.start if index.size == 1 else None
+    kept = range(length)[index]
+    size = len(kept)
+    is_part = size == 1 or (size and kept.step == 1 and length % size == kept.start % size == 0)
+    return size, kept.start // size if is_part else None

@@ -2,13 +2,14 @@
 
 import collections
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qjax._ops.lift.followed import Use
 from qjax._ops.lift.interpreter import follow
 from qjax._ops.lift.probe import Activations, Probe, Reading
 from qjax._ops.quantize import Axes, axes_for, quantize_along
@@ -48,8 +49,17 @@ def quantize_params(
     def model(leaves: list[Any], *args: Any) -> Any:
         return fn(jax.tree.unflatten(structure, leaves), *args)
 
-    layouts = _layouts(model, leaves, args)
-    if not layouts:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise TypeError("params must be arrays. For shapes, put quantize_params in jax.eval_shape.")
+    layouts, hidden = _layouts(model, leaves, args)
+    for number, use in hidden.items():
+        warnings.warn(
+            f"params{jax.tree_util.keystr(paths[number])} stays dense: it is used only within "
+            f"`{use.what}` at {use.where}. If that multiplies by it, quantize it with "
+            "qjax.quantize, and lift the function inside.",
+            stacklevel=2,
+        )
+    if not layouts and not hidden:
         warnings.warn(
             "Nothing is quantized: fn(params, *args) neither multiplies by a matrix of params nor "
             "looks rows up in one. Check that it takes the weights from its first argument.",
@@ -97,12 +107,19 @@ def _on_arrays(run: Callable[[Any], None], tree: Any) -> tuple[Callable[[Any], N
     return of_arrays, arrays
 
 
-def _layouts(model: Callable[..., Any], leaves: list[Any], args: Sequence[Any]) -> dict[int, Axes]:
-    """How to store each leaf that is a weight, by its number."""
+def _layouts(
+    model: Callable[..., Any], leaves: list[Any], args: Sequence[Any]
+) -> tuple[dict[int, Axes], dict[int, Use]]:
+    """By their numbers: how to store each weight, and what hides the use of other leaves."""
     readings: dict[int, list[Reading]] = collections.defaultdict(list)
 
-    def record(number: int, reading: Reading) -> None:
-        readings[number].append(reading)
+    hidden: dict[int, Use] = {}
+
+    def record(number: int, found: Reading | Use) -> None:
+        if isinstance(found, Use):
+            hidden[number] = found
+        else:
+            readings[number].append(found)
 
     def run(tree: Any) -> None:
         leaves, args = tree
@@ -119,12 +136,19 @@ def _layouts(model: Callable[..., Any], leaves: list[Any], args: Sequence[Any]) 
         columns = min(found, key=lambda reading: not reading.is_lookup).summed
         stacked = (axis for reading in found if reading.summed == columns for axis in reading.stack)
         layouts[number] = axes_for(leaves[number].shape, columns, list(dict.fromkeys(stacked)))
-    return layouts
+    return layouts, {number: use for number, use in hidden.items() if number not in layouts}
 
 
 def _may_be_weights(leaf: Any) -> bool:
     is_float = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
     return is_float and leaf.ndim > 1 and leaf.size > 0
+
+
+def _key_of(leaf: Any) -> Hashable:
+    """What tells an argument apart from others that need another trace, beyond an array's type."""
+    if isinstance(leaf, Tensor):
+        return None
+    return (type(leaf), leaf) if isinstance(leaf, Hashable) else id(leaf)
 
 
 def _calibrate(
@@ -147,7 +171,7 @@ def _calibrate(
         follow(model, probes, *args)
 
     compiled: dict[Any, Callable[[Any], None]] = {}
-    for args in calibration:
+    for position, args in enumerate(calibration):
         if not isinstance(args, tuple):
             raise TypeError(
                 f"Each item of calibration is a tuple of fn's other arguments, not a "
@@ -155,9 +179,13 @@ def _calibrate(
             )
         of_arrays, arrays = _on_arrays(run, (leaves, args))
         others, structure = jax.tree.flatten(args, is_leaf=is_qarray)
-        static = structure, *(None if isinstance(a, Tensor) else a for a in others)
+        static = structure, *(_key_of(leaf) for leaf in others)
         compiled.setdefault(static, jax.jit(of_arrays))(arrays)
         jax.effects_barrier()
+        if not activations.are_finite():
+            raise ValueError(
+                f"Item {position} of calibration gives activations that are not finite."
+            )
     if not compiled:
         raise ValueError("calibration is empty. If it is an iterator, it may have been used up.")
     return activations.mean_squares()

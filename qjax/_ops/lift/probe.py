@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from qjax._ops.lift.followed import Followed, Use, is_table
+from qjax._ops.lift.followed import Followed, Use, may_be_positions
 from qjax._ops.quantize import Axes
 from qjax.formats.qarray.axes import inverse, matching_runs
 from qjax.formats.qarray.layout import gathered
@@ -44,19 +44,21 @@ class Probe(Followed):
     Attributes:
       slots: int32 that broadcasts to `array`: where each weight's activations are added up.
       sources: for each axis, those of the leaves that it runs along.
-      report: is told a leaf's number and a `Reading`.
+      report: is told a leaf's number, and a `Reading` or a `Use` that hides what it does.
       activations: in a calibration, where the slots are.
       indexed: the leaves' axes of which an item was picked.
-      row_sources: if these are some rows of a table, the axes that a row runs along.
+      row_sources: if these may be rows of a table, the axes that a row runs along.
+      sliced: whether such rows come from a window, and not from a gather.
     """
 
     array: jax.Array
     slots: jax.Array
     sources: tuple[frozenset[Source], ...] = dataclasses.field(metadata=_STATIC)
-    report: Callable[[int, Reading], None] | None = dataclasses.field(metadata=_STATIC)
+    report: Callable[[int, Reading | Use], None] | None = dataclasses.field(metadata=_STATIC)
     activations: "Activations | None" = dataclasses.field(default=None, metadata=_STATIC)
     indexed: tuple[Source, ...] = dataclasses.field(default=(), metadata=_STATIC)
     row_sources: frozenset[Source] = dataclasses.field(default=frozenset(), metadata=_STATIC)
+    sliced: bool = dataclasses.field(default=False, metadata=_STATIC)
 
     @classmethod
     def of(cls, array: jax.Array, number: int, report: Any) -> Self:
@@ -66,10 +68,6 @@ class Probe(Followed):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
-
-    @property
-    def is_lookup(self) -> bool:
-        return bool(self.row_sources)
 
     def _along(self, axes: Iterable[int]) -> frozenset[Source]:
         return frozenset().union(*(self.sources[axis] for axis in axes))
@@ -109,12 +107,17 @@ class Probe(Followed):
     def window(self, axis: int, index: Any) -> Self:
         key = (*[slice(None)] * axis, index)
         array = gathered(self.array)[key]
-        changes: dict[str, Any] = {"slots": self.slots[key]} if self.slots.shape[axis] > 1 else {}
-        if array.shape[axis] == 1:  # One vector of several is more often a layer's bias than a row.
-            changes |= {"indexed": self._indexing(axis), "row_sources": frozenset()}
-        elif is_table(self.shape, axis):
-            changes["row_sources"] = self._along(range(axis + 1, len(self.shape)))
-        return dataclasses.replace(self, array=array, **changes)
+        # One vector of several is more often a layer's bias than a table's row.
+        is_item = array.shape[axis] == 1
+        is_rows = not is_item and may_be_positions(self.shape, axis, index)
+        return dataclasses.replace(
+            self,
+            array=array,
+            slots=self.slots[key] if self.slots.shape[axis] > 1 else self.slots,
+            indexed=self._indexing(axis) if is_item else self.indexed,
+            row_sources=self._along(range(axis + 1, len(self.shape)) if is_rows else ()),
+            sliced=True,
+        )
 
     def _indexing(self, axis: int) -> tuple[Source, ...]:
         return (*self.indexed, *sorted(self.sources[axis]))
@@ -128,13 +131,13 @@ class Probe(Followed):
             sources=(*[frozenset[Source]()] * indices.ndim, *self.sources[1:]),
             indexed=self._indexing(0),
             row_sources=self._along(range(1, len(self.shape))),
+            sliced=False,
         )
-        return rows._given_up() if len(self.shape) == 2 else rows
+        return rows._looked_up() if len(self.shape) == 2 else rows
 
     def join(self, others: Sequence[Self], axis: int) -> Self:
         items = [self, *others]
         axes = [a for a in range(len(self.shape)) if any(item.slots.shape[a] > 1 for item in items)]
-        rows = [item.row_sources for item in items]
         return dataclasses.replace(
             self,
             array=jnp.concatenate([gathered(item.array) for item in items], axis),
@@ -143,7 +146,7 @@ class Probe(Followed):
                 frozenset().union(*each) for each in zip(*(i.sources for i in items), strict=True)
             ),
             indexed=tuple(source for item in items for source in item.indexed),
-            row_sources=frozenset().union(*rows) if all(rows) else frozenset(),
+            row_sources=frozenset(),
         )
 
     def multiply(self, x: jax.Array, on_left: bool, **parameters: Any) -> jax.Array:
@@ -159,6 +162,22 @@ class Probe(Followed):
                 self._count(x, dict(zip((*x_batch, *x_summed), (*batch, *summed), strict=True)))
         x, w = gathered(x), gathered(self.array)
         return lax.dot_general(*((w, x) if on_left else (x, w)), **parameters)
+
+    def route(self, x: jax.Array, sizes: jax.Array, **parameters: Any) -> jax.Array:
+        columns = self.sources[1]
+        if columns.isdisjoint(self._along([0, 2])):
+            self._report(columns, self._indexing(0), is_lookup=False)
+            if self.activations and self.activations.are_columns(columns):
+                owners = jnp.repeat(
+                    jnp.arange(len(sizes) + 1),
+                    jnp.append(sizes, len(x)),
+                    total_repeat_length=len(x),
+                )
+                squares = jax.ops.segment_sum(jnp.square(x.astype(jnp.float32)), owners, len(sizes))
+                jax.debug.callback(
+                    self.activations.add, self.slots, squares[..., None], sizes[:, None, None]
+                )
+        return lax.ragged_dot(x, self.array, sizes, **parameters)
 
     def _count(self, x: jax.Array, partners: dict[int, int]) -> None:
         """Adds up the squares of x, of which `partners` says the axes that meet the weights'."""
@@ -180,15 +199,15 @@ class Probe(Followed):
     def values(self) -> jax.Array:
         return self.array
 
-    def _given_up(self) -> jax.Array:
+    def _looked_up(self) -> jax.Array:
         self._report(self.row_sources, self.indexed, is_lookup=True)
         return self.array
 
     def dense(self, use: Use) -> jax.Array:
-        return self._given_up()
-
-    def stackable(self, use: Use) -> jax.Array:
-        return self._given_up()
+        if self.report and use.hides:
+            for number in {number for number, _ in self._along(range(len(self.shape)))}:
+                self.report(number, use)
+        return self._looked_up() if use.adds or not self.sliced else self.array
 
 
 class Activations:
@@ -215,10 +234,13 @@ class Activations:
         return sources == {(n, axis) for n in numbers for axis in self._axes[n].columns}
 
     def add(self, slots: Any, squares: Any, count: Any) -> None:
-        slots, squares = np.broadcast_arrays(slots, squares)
+        slots, squares, count = np.broadcast_arrays(slots, squares, count)
         with self._lock:
             np.add.at(self._sums, slots, squares.astype(np.float64))
-            np.add.at(self._counts, slots, float(count))
+            np.add.at(self._counts, slots, count.astype(np.float64))
+
+    def are_finite(self) -> bool:
+        return bool(np.isfinite(self._sums).all())
 
     def mean_squares(self) -> dict[int, np.ndarray]:
         """Each leaf's importance, if any activation has met it."""
