@@ -18,7 +18,7 @@ from tests import models
 
 MODELS = flags.DEFINE_list("models", list(models.MODELS), "GPT-2 is the published one.")
 TOKENS = flags.DEFINE_list("tokens", ["1", "64"], "How many are fed at once.")
-ROUNDS = flags.DEFINE_integer("rounds", 41, "Turns that each side gets.")
+ROUNDS = flags.DEFINE_integer("rounds", 201, "Turns that each side gets.")
 
 WIDTH, VOCABULARY, LAYERS = 768, 8192, 6
 
@@ -125,7 +125,7 @@ def main(_):
             calls = [functools.partial(jax.jit(f), params, tokens) for f in functions]
             if not (error := nmse(*(call() for call in calls))) < 1e-3:
                 raise AssertionError(f"The two differ: NMSE {error:.2g}.")
-            timings = take_turns(dict(enumerate(calls)), rounds=ROUNDS.value, turn=0.05)
+            timings = take_turns(dict(enumerate(calls)), rounds=ROUNDS.value, turn=0.01)
             lifted, by_hand = timings.values()
             ratios = np.divide(lifted.rounds, by_hand.rounds)
             times = [format_seconds(timing.seconds) for timing in (lifted, by_hand)]

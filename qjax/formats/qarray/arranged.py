@@ -34,6 +34,11 @@ class TransposedQArray(QArray):
     def _arrangement(self) -> Arrangement:
         return TRANSPOSED
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *stack, n, k = self.mT.shape
+        return (*stack, k, n)
+
     def __getstate__(self) -> Any:
         return {"mT": self.mT}
 

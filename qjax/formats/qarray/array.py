@@ -14,8 +14,8 @@ from numpy.lib.array_utils import normalize_axis_index
 import qjax  # The operators call up to its kernels.
 from qjax.formats.format import Format
 from qjax.formats.qarray import cut, reshape, views
-from qjax.formats.qarray.axes import AS_STORED, Arrangement, Parts, arranged
-from qjax.formats.qarray.indices import Indices, entries_of, is_everything, is_scalar, select
+from qjax.formats.qarray.axes import AS_STORED, TRANSPOSED, Arrangement, Parts, arranged
+from qjax.formats.qarray.indices import Indices, entries_of, is_everything, is_scalar, read_entry
 from qjax.formats.qarray.layout import LAYOUT_VERSION, TILE, Words, tiles_for
 from qjax.formats.qarray.structure import Structure
 from qjax.formats.qarray.vmap_guard import refuse_misread_vmap_axes
@@ -80,7 +80,7 @@ class QArray:
     def _stored_shape(self) -> tuple[int, ...]:
         structure = self._structure
         field = self.format.block_fields[0]
-        stored = np.shape(self._words[field.name])
+        stored: Any = getattr(self._words[field.name], "shape", ())
         outer = 0 if self._index is None else np.ndim(self._index)
         segment_tiles = max(1, tiles_for(structure.segment_rows))
         if (
@@ -129,11 +129,11 @@ class QArray:
 
     @property
     def T(self) -> "QArray":
-        return self.transpose()
+        return self.mT if self.ndim == 2 else self.transpose()
 
     @property
     def mT(self) -> "QArray":
-        return self.swapaxes(-1, -2)
+        return arranged(self, TRANSPOSED) if self._matrices is self else self.swapaxes(-1, -2)
 
     @property
     def at(self) -> cut.At:
@@ -165,32 +165,31 @@ class QArray:
     def __matmul__(self, v: Any) -> jax.Array:
         if not isinstance(v, jax.Array | np.ndarray | QArray):
             return NotImplemented
-        _check_inner_sizes(self, v)
-        if self.ndim == 1:
+        _check_inner_sizes(shape := self.shape, v.shape)
+        if len(shape) == 1:
             return (self[np.newaxis] @ v).squeeze(-min(v.ndim, 2))
         x: Any = v
         return qjax.qmatmul(x, self) if v.ndim < 2 else qjax.qmatmul(x.mT, self).mT
 
     def __rmatmul__(self, x: Any) -> jax.Array:
-        if hasattr(x, "shape"):
-            _check_inner_sizes(x, self)
-        if self.ndim == 1:
+        shape = self.shape
+        _check_inner_sizes(getattr(x, "shape", shape[-2:][:1]), shape)
+        if len(shape) == 1:
             return qjax.qmatmul(x, self[np.newaxis]).squeeze(-1)
         return qjax.qmatmul(x, self.mT)
 
     def __getitem__(self, key: Any) -> Any:
         """`w.at[key].get()`, except that rows of a matrix are decoded, as by `take`."""
         entries, depth = entries_of(key), self.ndim - 2
-        if len(entries) == self.ndim > 1 and is_everything(entries[-1]):
-            entries = entries[:-1]
         if not 0 <= depth < len(entries) or not all(map(is_scalar, entries[:depth])):
             return self.at[entries].get()
         rows, *rest = entries[depth:]
+        rest = [] if len(rest) == 1 and is_everything(rest[0]) else rest
         if rows is None or rows is ... or (rest and not is_scalar(rows)):
             return self.at[entries].get()
         matrix = self.at[entries[:depth]].get() if depth else self
         if not isinstance(rows, Indices):
-            rows = select((rows,), matrix).positions[0][..., 0]
+            rows, _ = read_entry(rows, len(matrix), matrix)
         picked = qjax.take(matrix, rows)
         return picked[tuple(rest)] if rest else picked
 
@@ -266,10 +265,10 @@ def _as_sequence(arguments: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(arguments[0]) if len(arguments) == 1 and np.ndim(arguments[0]) else arguments
 
 
-def _check_inner_sizes(left: Any, right: Any) -> None:
-    if not right.shape or left.shape[-1:] != right.shape[-2:][:1]:
+def _check_inner_sizes(left: tuple[int, ...], right: tuple[int, ...]) -> None:
+    if not right or left[-1:] != right[-2:][:1]:
         raise ValueError(
-            f"Shapes {left.shape} @ {right.shape} do not match. Weights that are [N, K], as in "
+            f"Shapes {left} @ {right} do not match. Weights that are [N, K], as in "
             "GGUF files, multiply as x @ w.T or w @ v."
         )
 

@@ -15,7 +15,14 @@ import qjax  # `set` calls up to its quantizers.
 from qjax.formats.format import Format
 from qjax.formats.qarray import views
 from qjax.formats.qarray.axes import Parts, arranged
-from qjax.formats.qarray.indices import Indices, Selection, entries_of, is_scalar, select
+from qjax.formats.qarray.indices import (
+    Indices,
+    Selection,
+    entries_of,
+    is_scalar,
+    read_entry,
+    select,
+)
 from qjax.formats.qarray.layout import Words, gathered
 from qjax.formats.qarray.rows import tile_and_lane
 from qjax.formats.qarray.untiled import PERMUTATION, from_row_words, row_words, without_columns
@@ -67,17 +74,18 @@ class _Place(NamedTuple):
 
 
 def _get(w: QArray, entries: tuple[Any, ...]) -> QArray:
-    parts, selection = Parts.of(w), select(entries, w)
-    first, *rest = entries
-    if parts.matrices.ndim - 2 > w._arrangement.moved_stack_axes and first is not None:
-        # The leaves' first axis is the weights' own.
-        if is_scalar(first) and not selection.has_arrays:
-            picked = arranged(views.view(parts.matrices, first), w._arrangement)
+    matrices, (first, *rest) = w._matrices, entries
+    leads_the_leaves = matrices.ndim - 2 > w._arrangement.moved_stack_axes
+    if leads_the_leaves and first is not None and first is not ...:
+        index, _ = read_entry(first, len(matrices), w)
+        # Beside an array, NumPy would move the axes about.
+        if is_scalar(first) and not any(isinstance(e, Indices) and e.ndim for e in rest):
+            picked = arranged(views.view(matrices, index), w._arrangement)
             return _get(picked, tuple(rest)) if rest else picked
-        if not rest and first is not ...:
-            index = selection.positions[0].reshape(selection.shape[: -w.ndim + 1])
-            leaves = views.materialize(parts.matrices)
-            return arranged(jax.tree.map(lambda a: jnp.asarray(a)[index], leaves), w._arrangement)
+        if not rest:
+            picked = jax.tree.map(lambda a: jnp.asarray(a)[index], views.materialize(matrices))
+            return arranged(picked, w._arrangement)
+    parts, selection = Parts.of(w), select(entries, w)
     if all(selection.whole):
         return w.reshape(selection.shape)
 

@@ -70,10 +70,6 @@ class Selection(NamedTuple):
     whole: list[bool]
     by_array: list[bool]
 
-    @property
-    def has_arrays(self) -> bool:
-        return any(self.by_array)
-
 
 def select(entries: tuple[Any, ...], indexed: Any) -> Selection:
     """What `entries_of(key)` pick from `indexed`, which is anything with a shape."""
@@ -84,7 +80,7 @@ def select(entries: tuple[Any, ...], indexed: Any) -> Selection:
     rest = [slice(None)] * (len(shape) - given)
     spelled = [each for entry in entries for each in (rest if entry is ... else [entry])]
     by_axis = [entry for entry in spelled if entry is not None]
-    read = [_read(entry, size, indexed) for entry, size in zip(by_axis, shape, strict=True)]
+    read = [read_entry(entry, size, indexed) for entry, size in zip(by_axis, shape, strict=True)]
 
     # Scalars and arrays broadcast together. Their axes come first, unless they are neighbours.
     pointed = [axis for axis, entry in enumerate(by_axis) if isinstance(entry, int | Indices)]
@@ -114,14 +110,16 @@ def select(entries: tuple[Any, ...], indexed: Any) -> Selection:
     return Selection(tuple(sizes), sources, found, in_range, whole, by_array)
 
 
-def _read(entry: Any, size: int, indexed: Any) -> tuple[Any, Any]:
+def read_entry(entry: Any, size: int, indexed: Any) -> tuple[Any, Any]:
     """One axis's positions, clamped, and unless they must be, whether they were in range."""
     if isinstance(entry, slice):
         if any(isinstance(end, jax.core.Tracer) for end in (entry.start, entry.stop, entry.step)):
             raise IndexError("A slice's ends cannot be traced. Use jax.ds(start, size).")
         return np.arange(*entry.indices(size), dtype=np.int32), None
-    if isinstance(entry, int) and not -size <= entry < size:
-        raise IndexError(f"Index {entry} is out of range for {indexed!r}.")
+    if isinstance(entry, int):
+        if not -size <= entry < size:
+            raise IndexError(f"Index {entry} is out of range for {indexed!r}.")
+        return np.asarray(entry % size, np.int32), None
     is_window = isinstance(entry, pl.Slice)
     first: Any = as_indices(entry.start if is_window else entry)
     offsets = np.arange(entry.size, dtype=np.int32) * entry.stride if is_window else np.int32(0)

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from qjax.formats.qarray.array import QArray
-from qjax.formats.qarray.axes import Parts
+from qjax.formats.qarray.axes import Parts, is_as_stored
+from qjax.formats.qarray.layout import TILE
 from qjax.formats.qarray.shard import is_sharded
 from qjax.formats.qarray.untiled import PERMUTATION, from_row_words, row_words
 from qjax.formats.qarray.views import copied, is_permuted
@@ -50,6 +51,9 @@ def concatenate(ws: Iterable[QArray], axis: int = 0) -> QArray:
             f"is {ws[0]!r} and item {position} is {ws[position]!r}."
         )
     shape = (*ws[0].shape[:axis], sum(w.shape[axis] for w in ws), *ws[0].shape[axis + 1 :])
+    if axis == len(shape) - 2 and all(map(_is_whole_tiles, ws)):  # Then no row changes its lane.
+        words = jax.tree.map(lambda *a: jnp.concatenate(a, -3), *(copied(w)._words for w in ws))
+        return ws[0]._with(words, segment_rows=shape[axis], indexed_axes=0)
     # An axis of size 1 could be of any kind, so the longest item says what `axis` is.
     model = Parts.of(max(ws, key=lambda w: (w.shape[axis] != 1, w.shape[axis])))
     columns = [a for a in model.column_axes if shape[a] != 1] or model.column_axes[-1:]
@@ -115,6 +119,12 @@ def _of_one_format(function: str, items: Iterable[Any]) -> list[QArray]:
             )
     dtype = jnp.result_type(*(w.dtype for w in ws))
     return [w.astype(dtype) for w in ws]
+
+
+def _is_whole_tiles(w: QArray) -> bool:
+    if not is_as_stored(w) or is_permuted(w) or is_sharded(w):
+        return False
+    return w._structure.segment_rows % TILE == 0
 
 
 def _check_whole_blocks(ws: list[QArray], axis: int, columns: Sequence[int]) -> None:

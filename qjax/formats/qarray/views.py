@@ -17,14 +17,11 @@ if TYPE_CHECKING:
     from qjax.formats.qarray.array import QArray
 
 
-def view(w: QArray, index: jax.Array | np.ndarray | int) -> QArray:
-    """`w[index]` for a stack and one int32, which is clamped as JAX clamps any index."""
+def view(w: QArray, index: jax.Array | np.ndarray) -> QArray:
+    """`w[index]` for a stack and one int32 that is in range."""
     w = single_view(w)
-    size, arrays = len(w), jnp if isinstance(index, jax.Array) else np
-    index = arrays.asarray(index, np.int32)
-    index = arrays.clip(arrays.where(index < 0, index + size, index), 0, size - 1)
     if is_view(w):
-        index = _index_of(w) * size + index
+        index = _index_of(w) * len(w) + index
     if isinstance(index, np.generic):  # Orbax takes an array for a leaf, but no scalar.
         index = np.asarray(index)
     return w._with(w._words, index, indexed_axes=w._structure.indexed_axes + 1)

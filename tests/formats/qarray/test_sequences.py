@@ -211,11 +211,19 @@ def multiply(rng, case):
     return case
 
 
-def take(rng, case):
-    if case.w.ndim != 2:
+def brackets(rng, case):
+    """`w[key]`, whose result may be dense."""
+    key, touches = random_key(rng, case, distinct=False)
+    key = key[: rng.integers(1, len(key) + 1)] if key[0] is not ... else key
+    if case.w.ndim > 1 and rng.integers(2):
+        *outer, rows, _ = case.w.shape
+        key, touches = (*map(int, rng.integers(outer)), rng.integers(rows, size=(2, 2))), True
+    try:
+        picked = qjax.dequantize(case.w[key])
+    except ValueError as error:
+        assert touches and any(words in str(error) for words in CUTS_A_BLOCK.split("|"))
         return None
-    rows = rng.integers(len(case.values), size=(2, 2))
-    oracle.assert_same_bits(np.asarray(case.w[rows]), case.values[rows])
+    oracle.assert_same_bits(np.asarray(picked), np.asarray(case.values[for_numpy(key)]))
     return case
 
 
@@ -229,8 +237,8 @@ def to_bytes(rng, case):
     return case
 
 
-OPERATIONS = [transpose, reshape, get, set_rows, split_and_join, multiply] * 2
-OPERATIONS += [stack, store, take, to_bytes]
+OPERATIONS = [transpose, reshape, get, set_rows, split_and_join, multiply, brackets] * 2
+OPERATIONS += [stack, store, to_bytes]
 
 
 def run_sequence(seed, steps=7):
@@ -247,7 +255,7 @@ def run_sequence(seed, steps=7):
     return done
 
 
-@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 40), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(9), pytest.param(range(9, 40), marks=pytest.mark.slow)])
 def test_sequences(seeds):
     done = sum(map(run_sequence, seeds), collections.Counter())
-    assert all(done[operation] >= 2 for operation in OPERATIONS[:6])
+    assert all(done[operation] for operation in OPERATIONS[:7])

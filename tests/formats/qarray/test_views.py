@@ -146,7 +146,7 @@ def test_which_keys_give_dense_rows():
         np.s_[:, :8],
         np.s_[0, :, 32:],
         np.s_[0, :8, :32],
-        np.s_[:, 0],
+        np.s_[..., 0, :],
         np.s_[...],
         np.s_[ids, ids],
     ):
@@ -161,6 +161,13 @@ def test_indices_out_of_range_are_clamped_or_dropped():
     assert_values(w.at[jax.ds(N - 2, 3)].get(), dense[-3:])
     assert_values(w.at[jax.ds(N - 2, 3)].set(new), dense)
     assert_values(w.at[:2].set(0), np.vstack([0 * dense[:2], dense[2:]]))
+
+
+def test_fused_weights_are_as_if_quantized_together():
+    (stack, dense), (w, values) = weights((2, 32, K)), weights((16, K))
+    fused = qjax.concatenate([stack[1], w, stack[0]])
+    assert_values(fused, np.vstack([dense[1], values, dense[0]]))
+    assert jax.tree.structure(fused) == jax.tree.structure(weights((80, K))[0])
 
 
 def test_a_traced_block_along_k():
