@@ -105,7 +105,7 @@ def multiply(
         kernel,
         out_type=jax.ShapeDtypeStruct(shape, jnp.float32),
         scratch_types=[
-            {f.name: plgpu.SMEM((counts[f.name], block_n), f.dtype) for f in format.fields}
+            {f.name: plgpu.SMEM((counts[f.name], block_n), f.word_dtype) for f in format.fields}
         ],
         grid=grid,
         grid_names=("part", "n", "m"),

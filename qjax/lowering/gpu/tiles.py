@@ -21,6 +21,7 @@ MOST_ROWS = 32  # Of x, in a tile that a team shares.
 _FEW_ROWS = 4  # The most in a tile that one thread has to itself.
 # The most that leave registers for a trip's loads to start at once, on a card with a matrix unit.
 _EARLY_ROWS = 2
+_LONG_GROUP = 64  # With more weights and a minimum, a tile of more rows than that would spill.
 _LANES = (1, 2, 4)  # Adjacent rows of w that a thread may take. Four words are the widest load.
 _THREADS, _MOST_THREADS = 128, 256  # In a program. With more, each would have too few registers.
 _THREADS_PER_CORE = 512  # Enough to hide the latency of memory.
@@ -72,7 +73,8 @@ def tile_for(problem: Problem, card: Card, block_m: int) -> Tile:
         return Tile(step, rows, cost=4)
     # With few rows the matrix unit has room to spare, which saves a team from repeating its scales.
     if rows <= _FEW_ROWS and has_finite_levels(format):
-        return Tile(MatrixStep(format, 1, problem.int8, by_nibbles), rows)
+        crowded = rows > _EARLY_ROWS and format.has_minimum and format.group_size > _LONG_GROUP
+        return Tile(MatrixStep(format, 1, problem.int8, by_nibbles), rows, cost=1 + crowded)
     whole = TEAM * unit.x_rows
     step = MatrixStep(format, TEAM, problem.int8, by_nibbles)
     return Tile(step, pl.cdiv(rows, whole) * whole, Threads(TEAM, unit.spacing), cost=2)
