@@ -70,9 +70,8 @@ def affine_named(name: str) -> Format | None:
 def _declare(bits: int, group_size: int | None, shift: str | None, scale: str) -> Format:
     dtype, read_float = _SCALES[scale]
     block_size, middle = max(group_size or 0, _SMALLEST_BLOCK), 2 ** (bits - 1)
-    of_groups = list(
-        _group_fields(block_size // (group_size or block_size), group_size, shift, dtype)
-    )
+    groups = block_size // (group_size or block_size)
+    of_groups = list(_group_fields(groups, group_size, shift, dtype))
     start = sum(field.source.size for field in of_groups if not field.per_row) // 8
     planes = dict(_planes(packed(byte=start, count=block_size, bits=bits)))
 
@@ -90,10 +89,9 @@ def _declare(bits: int, group_size: int | None, shift: str | None, scale: str) -
 
     # Kernels take codes of eight bits only around their middle, and a zero point moves them back.
     zero = middle if shift != "offset" or bits == 8 else 0
+    words = f"affine{bits}", f"g{group_size}" if group_size else "row", shift, scale
     return Format(
-        name="_".join(
-            filter(None, [f"affine{bits}", f"g{group_size}" if group_size else "row", shift, scale])
-        ),
+        name="_".join(filter(None, words)),
         block_size=block_size,
         fields=(*of_groups, *planes.values()),
         decode=decode,

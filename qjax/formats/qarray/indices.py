@@ -88,6 +88,7 @@ def select(entries: tuple[Any, ...], indexed: Any) -> Selection:
     runs = [key for key, _ in itertools.groupby(isinstance(e, int | Indices) for e in entries)]
     axes = iter(range(len(shape)))
     kept = [None if entry is None else next(axes) for entry in spelled]
+    # The result has the sliced and the new axes in their order, and those others from `start`.
     start = kept.index(pointed[0]) if sum(runs) == 1 else 0
     sources: list[Any] = [() if axis is None else (axis,) for axis in kept if axis not in pointed]
     sizes = [len(read[axes[0]][0]) if axes else 1 for axes in sources]

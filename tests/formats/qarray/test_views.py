@@ -163,6 +163,14 @@ def test_indices_out_of_range_are_clamped_or_dropped():
     assert_values(w.at[:2].set(0), np.vstack([0 * dense[:2], dense[2:]]))
 
 
+def test_of_rows_that_are_set_twice_the_last_stays():
+    (stack, dense), new = weights((2, N, K)), normal(4, K)
+    expected = dense.copy()
+    expected[[0, 1], [5, N - 1]] = rounded(new)[1:3]
+    assert_values(stack.at[[1, 0, -1, 1], [N - 1, 5, -1, N]].set(new), expected)
+    assert_values(stack.at[:, []].set(0), dense)
+
+
 def test_fused_weights_are_as_if_quantized_together():
     (stack, dense), (w, values) = weights((2, 32, K)), weights((16, K))
     fused = qjax.concatenate([stack[1], w, stack[0]])
