@@ -59,9 +59,9 @@ def test_nnx_with_stacked_layers_and_a_rule():
     assert_close(y, X @ np.asarray(model["body"].kernel[...]), 1e-4)
 
 
-def test_a_flax_kernel_quantized_as_it_stands_does_not_run():
+def test_a_flax_kernel_quantized_as_it_stands_is_refused_with_the_mend():
     layer = qjax.quantize_tree(
         nnx.Linear(32, 32, rngs=nnx.Rngs(0)), lambda path, leaf: "q8_0" if leaf.ndim == 2 else None
     )
-    with pytest.raises(IndexError, match=r"qjax\.nnx"):
+    with pytest.raises(TypeError, match=r"qjax\.lift"):
         layer(X)
