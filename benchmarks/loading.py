@@ -64,7 +64,7 @@ def main(_):
     print("| format | MB/s | MB a CPU second | extra memory / largest tensor |")
     print("| --- | ---: | ---: | ---: |")
     jax.devices()
-    formats = map(registry.get, qjax.formats.names() if _FORMATS.value is None else _FORMATS.value)
+    formats = map(registry.find, qjax.formats.names() if _FORMATS.value is None else _FORMATS.value)
     with tempfile.TemporaryDirectory() as folder:
         for format in formats:
             if format.ggml_type is not None:

@@ -25,10 +25,13 @@ from jax.experimental import pallas as pl
 import qjax
 from benchmarks import ggml
 from qjax._tuning.timing import copies_to_outgrow_cache, format_seconds, take_turns
+from qjax.formats import registry
 from qjax.lowering.cpu.machine import cores
 
 GGML_FORMATS = [
-    name for name in qjax.formats.names() if name not in ("int8", "int4", "bf16", "f16")
+    name
+    for name in qjax.formats.names()
+    if registry.find(name).ggml_type is not None and name not in ("bf16", "f16")
 ]
 
 _SUITES = flags.DEFINE_list(

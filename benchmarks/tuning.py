@@ -43,7 +43,7 @@ def tune(path):
 
 def retime(key, found, footprint):
     """The timings of the default and of the tuned config, and the products in a timed call."""
-    modes = {"format": registry.get(key.format), "int8": key.int8, "precise": key.precise}
+    modes = {"format": registry.find(key.format), "int8": key.int8, "precise": key.precise}
     sizes = {"matrices": key.groups, "groups": key.groups, "m": key.m, "n": key.n, "k": key.k}
     problem = Problem(dtype=jnp.dtype(key.dtype), **sizes, **modes)
     workload = Workload(Request(**modes), problem, footprint)

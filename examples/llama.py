@@ -1,9 +1,10 @@
-"""Generation and perplexity from a Llama-family GGUF file, whose weights stay packed.
+"""Generation and perplexity from a Llama-family model, whose weights stay packed.
 
 python examples/llama.py --model=model.gguf --prompt="The capital of France is"
-python examples/llama.py --model=model.gguf --perplexity=text.txt
+python examples/llama.py --model=safetensors_folder --perplexity=text.txt
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -65,7 +66,7 @@ class Cache(NamedTuple):
 
 
 def load(file) -> Llama:
-    """The model in the result of `qjax.load_gguf`."""
+    """The model in the result of `qjax.load_gguf`, or in a `hub.Translation`."""
     if (architecture := file.metadata.get("general.architecture")) != "llama":
         raise ValueError(f"This example runs the architecture 'llama', not {architecture!r}.")
     config = {key.removeprefix("llama."): value for key, value in file.metadata.items()}
@@ -126,7 +127,9 @@ def fuse(matrices: list[Matrix]) -> list[Matrix]:
     fused = []
     for format, group in itertools.groupby(matrices, lambda w: qjax.is_qarray(w) and w.format):
         run = list(group)
-        fused += [qjax.concatenate(run)] if format and len(run) > 1 else run
+        with contextlib.suppress(ValueError):  # Their columns may be in different orders.
+            run = [qjax.concatenate(run)] if format and len(run) > 1 else run
+        fused += run
     return fused
 
 
@@ -318,14 +321,26 @@ def perplexity(
     return float(np.exp(np.mean(losses)))
 
 
-def main(_: list[str]) -> None:
-    from vocabulary import Vocabulary  # The file beside this one.
+def open_model(path: Path):
+    """The model, its vocabulary, and whether its makers round activations to int8."""
+    if not path.is_dir() and path.suffix != ".safetensors":
+        from vocabulary import Vocabulary  # The files beside this one.
 
+        file = qjax.load_gguf(path)
+        return load(file), Vocabulary(file.metadata), True
+    import hub
+
+    file = qjax.load_safetensors(path)
+    vocabulary = hub.Vocabulary(path if path.is_dir() else path.parent, file.metadata)
+    return load(hub.Translation(file)), vocabulary, False
+
+
+def main(_: list[str]) -> None:
     options = flags.FLAGS
     try:
-        file = qjax.load_gguf(options.model)
-        model, vocabulary = load(file), Vocabulary(file.metadata)
-        with qjax.options(activations="int8" if options.int8 else None):
+        model, vocabulary, int8 = open_model(Path(options.model))
+        int8 = int8 if options.int8 is None else options.int8
+        with qjax.options(activations="int8" if int8 else None):
             if options.perplexity:
                 tokens = vocabulary.encode(Path(options.perplexity).read_text("utf-8-sig"))
                 score = perplexity(model, tokens, options.context, vocabulary.start, options.kv)
@@ -344,13 +359,13 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    flags.DEFINE_string("model", None, "A GGUF file.", required=True)
+    flags.DEFINE_string("model", None, "A GGUF file, or a safetensors folder.", required=True)
     flags.DEFINE_string("prompt", "Once upon a time", "The text to continue.")
     flags.DEFINE_integer("tokens", 100, "The most tokens to generate.", lower_bound=1)
     flags.DEFINE_float("temperature", 0, "0 takes the likeliest token.", lower_bound=0)
     flags.DEFINE_integer("seed", 0, "For sampling.", lower_bound=0)
     flags.DEFINE_string("perplexity", None, "A text file to score, instead of generating.")
     flags.DEFINE_integer("context", 512, "The tokens in each piece of that file.")
-    flags.DEFINE_boolean("int8", True, "Quantize activations, as llama.cpp does.")
+    flags.DEFINE_boolean("int8", None, "Quantize activations. By default for GGUF, as llama.cpp.")
     flags.DEFINE_string("kv", None, "A format for the cache of keys and values, such as q8_0.")
     app.run(main)

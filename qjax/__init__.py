@@ -2,8 +2,10 @@
 
 from qjax import formats, kernels, testing
 from qjax._files import pickles as _pickles  # noqa: F401
-from qjax._files.gguf.load import Model, load_gguf
+from qjax._files.gguf.load import load_gguf
 from qjax._files.gguf.save import save_gguf
+from qjax._files.model import Model
+from qjax._files.safetensors.load import load_safetensors
 from qjax._ops.einsum import dot_general, einsum
 from qjax._ops.experts import gather_qmatmul
 from qjax._ops.explain import Explanation, explain
@@ -54,6 +56,7 @@ __all__ = [
     "kernels",
     "lift",
     "load_gguf",
+    "load_safetensors",
     "options",
     "pallas_call",
     "qmatmul",

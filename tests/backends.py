@@ -27,7 +27,10 @@ MI300 = Device("rocm", "gfx942")
 RADEON = Device("rocm", "gfx1100")
 APPLE = Device("mps")
 
-FORMATS = (*qjax.formats.names(), "affine4_g128_zero_f16", "affine8_g16_offset_bf16")
+FORMATS = (
+    *qjax.formats.names(),
+    *("affine4_g128_zero_f16", "affine8_g16_offset_bf16", "fp8_e4m3_g128", "nvfp4_divided"),
+)
 
 needs_triton = pytest.mark.skipif(
     importlib.util.find_spec("jax.experimental.pallas.triton") is None,
@@ -67,12 +70,12 @@ def described(device):
 
 def problem_for(format, m, n, k, *, matrices=1, groups=1, dtype=jnp.bfloat16, **options):
     sizes = {"matrices": matrices, "groups": groups, "m": m, "n": n, "k": k}
-    return Problem(format=registry.get(format), dtype=np.dtype(dtype), **sizes, **options)
+    return Problem(format=registry.find(format), dtype=np.dtype(dtype), **sizes, **options)
 
 
 def weights_like(format, *shape):
     """A QArray `[..., N, K]` of shapes alone."""
-    return placeholder(registry.get(format), shape)
+    return placeholder(registry.find(format), shape)
 
 
 def _product(backend, problem, device, config, *operands):

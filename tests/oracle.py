@@ -57,11 +57,48 @@ def dequantize_affine(raw, format):
     return values.reshape(*raw.shape[:-1], -1)
 
 
+E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+NF4 = np.float32([
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+])  # fmt: skip
+FLOATS = "nf4", "fp8_e4m3", "fp8_e4m3_g128", "mxfp4_signed", "nvfp4_divided"
+
+
+def dequantize_floats(raw, format):
+    """By the docs' account of the bytes, for one of `FLOATS`."""
+
+    def cut(rows, size, at, dtype):
+        blocks = rows.reshape(len(rows), -1, size)
+        return np.float32(blocks[..., :at].copy().view(dtype)), blocks[..., at:].copy()
+
+    rows = raw.reshape(-1, raw.shape[-1])
+    if format == "nf4":
+        scale, pairs = cut(rows, 36, 4, np.float32)
+        values = scale * NF4[np.stack([pairs & 15, pairs >> 4], -1).reshape(len(rows), -1, 64)]
+    elif format == "mxfp4_signed":
+        scale, pairs = cut(rows, 17, 1, ml_dtypes.float8_e8m0fnu)
+        values = scale * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
+    elif format == "nvfp4_divided":
+        divisor, body = cut(rows, rows.shape[1], 4, np.float32)
+        scale, pairs = cut(body, 36, 4, ml_dtypes.float8_e4m3fn)
+        pairs = pairs.reshape(*scale.shape, 8)
+        values = (scale / divisor)[..., None] * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
+    else:
+        scale, codes = cut(rows, rows.shape[1] if format == "fp8_e4m3" else 132, 4, np.float32)
+        values = scale * np.float32(codes.view(ml_dtypes.float8_e4m3fn))
+    return values.reshape(*raw.shape[:-1], -1)
+
+
 def dequantize(raw, format):
     """float32 `[..., K]` from a block format's uint8 `[..., row bytes]`."""
     with np.errstate(all="ignore"):
         if format.startswith("affine"):
             return dequantize_affine(raw, format)
+        if format in FLOATS:
+            return dequantize_floats(raw, format)
         if format not in ("q1_0", "q2_0"):  # The gguf package lacks these two.
             return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[format.upper()])
         blocks = raw.reshape(-1, 18)

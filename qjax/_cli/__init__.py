@@ -20,9 +20,9 @@ from qjax._tuning.table import printable
 _COMMANDS = {
     "bench": "time qmatmul on this machine, beside dense matmul",
     "check": "check every format on this device against float64",
-    "inspect": "list a GGUF file's tensors, formats and sizes",
+    "inspect": "list a model's tensors, formats and sizes",
     "quantize": "quantize a GGUF file's matrices",
-    "tune": "find and keep the fastest configs for a GGUF model",
+    "tune": "find and keep the fastest configs for a model",
 }
 
 _USER_ERRORS = (ValueError, TypeError, OSError, NotImplementedError, ModuleNotFoundError)

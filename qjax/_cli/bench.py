@@ -11,8 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 import qjax
-from qjax._cli.common import add_activations, by_kind, machine, positive
-from qjax._files.gguf.load import read_rows
+from qjax._cli.common import MODEL, add_activations, by_kind, machine, open_model, positive
 from qjax._tuning import timing
 from qjax._tuning.table import format_table
 from qjax.formats import registry
@@ -28,7 +27,7 @@ _TITLES = ("format", "N x K", "x", "backend", "M", "NMSE", "time", "GB/s", "GOP/
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", help="a GGUF file (default: seeded weights)")
+    parser.add_argument("file", nargs="?", help=f"{MODEL} (default: seeded weights)")
     parser.add_argument("--formats", nargs="+", help=f"(default: {_FORMATS}, or the file's)")
     parser.add_argument(
         "--shape", type=positive, nargs=2, metavar=("N", "K"), help=f"(default: {_SHAPE})"
@@ -57,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _seeded(arguments: argparse.Namespace) -> list[Callable[[], qjax.QArray]]:
     n, k = arguments.shape or _SHAPE
-    formats = [registry.get(name) for name in arguments.formats or _FORMATS]
+    formats = [registry.find(name) for name in arguments.formats or _FORMATS]
     for format in formats:
         registry.check_row_length(format, k)
 
@@ -73,10 +72,10 @@ def _from_file(arguments: argparse.Namespace) -> list[Callable[[], qjax.QArray]]
     """For each format, a matrix of the shape in which the file holds most of its weights."""
     if arguments.shape:
         raise ValueError("A file's tensors have their own shapes. Give a file or --shape.")
-    kinds = by_kind(qjax.load_gguf(arguments.file), arguments.file)
+    kinds = by_kind(model := open_model(arguments.file), arguments.file)
     by_size = sorted(kinds.items(), key=lambda kind: sum(entry.nbytes for entry in kind[1]))
     entries = {format: group[0] for (format, _), group in by_size}
-    formats = [registry.get(name) for name in arguments.formats or sorted(f.name for f in entries)]
+    formats = [registry.find(name) for name in arguments.formats or sorted(f.name for f in entries)]
     if absent := [format.name for format in formats if format not in entries]:
         raise ValueError(
             f"{arguments.file!r} has no matrix in {', '.join(absent)}, only in "
@@ -85,9 +84,7 @@ def _from_file(arguments: argparse.Namespace) -> list[Callable[[], qjax.QArray]]
 
     def read(format: qjax.formats.Format) -> qjax.QArray:
         n, k = entries[format].shape[-2:]
-        w = read_rows(entries[format], 0, min(n, max(1, _MOST_WEIGHTS // k)))
-        assert isinstance(w, qjax.QArray)
-        return w
+        return model._first_rows(entries[format].name, min(n, max(1, _MOST_WEIGHTS // k)))
 
     return [functools.partial(read, format) for format in formats]
 

@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    formats = [registry.get(name) for name in arguments.formats or registry.names()]
+    formats = [registry.find(name) for name in arguments.formats or registry.names()]
     columns = _COLUMNS + _MORE_COLUMNS * arguments.full
     jobs = [(f, backend) for f in formats for backend in arguments.backends or _backends(f)]
     failures = []

@@ -2,12 +2,12 @@
 
 import argparse
 import collections
+import os
 
 import jax
 
-from qjax._files.gguf import tensor_types
-from qjax._files.gguf.header import Entry
-from qjax._files.gguf.load import Model
+import qjax
+from qjax._files.model import Listing, Model
 from qjax._ops.explain import describe_device, describe_target, where_jit_runs
 from qjax.formats.format import Format
 from qjax.lowering import tuned
@@ -15,6 +15,8 @@ from qjax.lowering import tuned
 Kind = tuple[Format, tuple[int, ...]]
 
 ACTIVATIONS = ("float", "int8")
+MODEL = "a GGUF file, or a safetensors checkpoint's folder or file"
+_EMBEDDINGS = {"token_embd.weight": "output.weight", "model.embed_tokens.weight": "lm_head.weight"}
 
 
 def machine() -> str:
@@ -48,18 +50,22 @@ def add_activations(parser: argparse.ArgumentParser, rows: list[int]) -> None:
     )
 
 
-def by_kind(model: Model, path: str) -> dict[Kind, list[Entry]]:
+def open_model(path: str) -> Model:
+    is_safetensors = os.path.isdir(path) or path.endswith((".safetensors", ".index.json"))
+    return qjax.load_safetensors(path) if is_safetensors else qjax.load_gguf(path)
+
+
+def by_kind(model: Model, path: str) -> dict[Kind, list[Listing]]:
     """The tensors that a model multiplies by, grouped by format and shape."""
     kinds = collections.defaultdict(list)
-    for entry in model._entries.values():
-        format = tensor_types.format_of(entry.type_id)
-        only_looked_up = entry.name == "token_embd.weight" and "output.weight" in model
+    only_looked_up = {table for table, output in _EMBEDDINGS.items() if output in model}
+    for entry in model._listings():
         is_matrix = len(entry.shape) >= 2 and 0 not in entry.shape and not entry.fault
-        if format and is_matrix and not only_looked_up:
-            kinds[format, entry.shape].append(entry)
+        if entry.format and is_matrix and entry.name not in only_looked_up:
+            kinds[entry.format, entry.shape].append(entry)
     if not kinds:
         raise ValueError(
             f"{path!r} holds no quantized matrix that qjax can read. `qjax inspect` lists its "
-            "tensors, and `qjax quantize` quantizes them."
+            "tensors, and `qjax quantize` quantizes those of a GGUF file."
         )
     return dict(kinds)

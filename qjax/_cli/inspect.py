@@ -1,4 +1,4 @@
-"""`qjax inspect FILE`: what a GGUF file holds, from its header alone."""
+"""`qjax inspect FILE`: what a model holds, from its headers alone."""
 
 import argparse
 import collections
@@ -6,19 +6,18 @@ import math
 import reprlib
 from collections.abc import Sequence
 
-from qjax._files.gguf import tensor_types
-from qjax._files.gguf.header import Entry
-from qjax._files.gguf.load import load_gguf
+from qjax._cli.common import MODEL, open_model
+from qjax._files.model import Listing
 from qjax._tuning.table import format_table, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a GGUF file, or any shard of one")
+    parser.add_argument("file", help=MODEL)
     parser.add_argument("--metadata", action="store_true", help="list the metadata too")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = load_gguf(arguments.file)
+    model = open_model(arguments.file)
     if arguments.metadata:
         brief = reprlib.Repr()
         brief.maxstring = brief.maxother = 80
@@ -26,13 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
             print(printable(f"{key} = {brief.repr(value)}"))
         print()
 
-    entries = list(model._entries.values())
+    entries = model._listings()
     by_format = collections.defaultdict(list)
     rows = []
     for entry in entries:
-        format = tensor_types.name_of(entry.type_id)
-        by_format[format].append(entry)
-        rows.append((entry.name, format, str(list(entry.shape)), *_sizes([entry])[1:]))
+        by_format[entry.kind].append(entry)
+        rows.append((entry.name, entry.kind, str(list(entry.shape)), *_sizes([entry])[1:]))
     print(format_table(("tensor", "format", "shape", "bits/weight", "bytes"), rows, text_columns=3))
 
     print()
@@ -45,10 +43,10 @@ def run(arguments: argparse.Namespace) -> None:
     )
     for entry in entries:
         if entry.fault:
-            print(printable(entry.describe(entry.fault)))
+            print(printable(entry.fault))
 
 
-def _sizes(entries: Sequence[Entry]) -> tuple[str, str, str]:
+def _sizes(entries: Sequence[Listing]) -> tuple[str, str, str]:
     weights = sum(math.prod(entry.shape) for entry in entries)
     nbytes = sum(entry.nbytes for entry in entries)
     return f"{weights:,}", f"{8 * nbytes / weights:.2f}" if weights else "-", f"{nbytes:,}"

@@ -16,13 +16,13 @@ from tqdm import tqdm
 
 from qjax._files.gguf import convert, recipes, save, tensor_types
 from qjax._files.gguf.importance import importance_of
-from qjax._files.gguf.load import Model, load_gguf
+from qjax._files.gguf.load import GGUFModel, open_gguf
 from qjax._tuning.table import printable
 from qjax.formats import registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    formats = [name for name in registry.names() if registry.get(name).ggml_type is not None]
+    formats = [name for name in registry.names() if registry.find(name).ggml_type is not None]
     parser.add_argument("input", help="a GGUF file, or any shard of one")
     parser.add_argument("output", help="the file to write")
     parser.add_argument(
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = load_gguf(arguments.input)
+    model = open_gguf(arguments.input)
     _check_output(model, arguments)
     entries, wanted = model._entries, _wanted_types(model, arguments)
     planned = {name: save.plan_copy(entry) for name, entry in entries.items()}
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(printable(alarm), file=sys.stderr)
 
 
-def _check_output(model: Model, arguments: argparse.Namespace) -> None:
+def _check_output(model: GGUFModel, arguments: argparse.Namespace) -> None:
     sources = {entry.source for entry in model._entries.values()}
     paths = [arguments.input, *(source.path for source in sources), arguments.imatrix]
     for path in filter(None, paths):
@@ -94,7 +94,7 @@ def _check_output(model: Model, arguments: argparse.Namespace) -> None:
             )
 
 
-def _wanted_types(model: Model, arguments: argparse.Namespace) -> dict[str, int]:
+def _wanted_types(model: GGUFModel, arguments: argparse.Namespace) -> dict[str, int]:
     """The type id that is asked for each matrix that is to be quantized."""
     matrices = [name for name, entry in model._entries.items() if recipes.is_matrix(entry)]
     usual = [name for name in matrices if recipes.is_quantized(name, model.metadata)]
@@ -140,7 +140,7 @@ def _parse_rule(rule: str) -> tuple[re.Pattern[str], int]:
 
 
 def _with_scale(
-    conversion: convert.Conversion, model: Model
+    conversion: convert.Conversion, model: GGUFModel
 ) -> tuple[convert.Conversion, dict[str, save.Planned]]:
     """An NVFP4 matrix gets a scale, on top of any that it has, where llama.cpp applies one."""
     name = recipes.scale_name(conversion.entry.name, model.metadata)

@@ -6,12 +6,13 @@ import itertools
 import math
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 
 import qjax
-from qjax._cli.common import add_activations, by_kind
+from qjax._cli.common import MODEL, add_activations, by_kind, open_model
 from qjax._tuning.table import printable
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
@@ -20,7 +21,7 @@ from qjax.lowering import select, tuned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", help="a GGUF file; only its header is read")
+    parser.add_argument("file", help=f"{MODEL}; only headers are read")
     add_activations(parser, rows=[1, 128])
     parser.add_argument(
         "--backend",
@@ -50,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def tune(arguments: argparse.Namespace) -> qjax.TuningResult:
-    model = qjax.load_gguf(arguments.file)
+    model = open_model(arguments.file)
     kinds = by_kind(model, arguments.file)
     weights = [_placeholder(*kind) for kind, entries in kinds.items() for _ in entries]
 
@@ -74,11 +75,20 @@ def _placeholder(format: Format, shape: tuple[int, ...]) -> QArray:
 
 
 def _experts_used(metadata: Mapping[str, Any]) -> int:
-    return max(1, int(metadata.get(f"{metadata.get('general.architecture')}.expert_used_count", 1)))
+    in_gguf = f"{metadata.get('general.architecture')}.expert_used_count"
+    return max(1, int(metadata.get(in_gguf) or metadata.get("num_experts_per_tok") or 1))
+
+
+def _files_of(model: str) -> list[Path]:
+    """Those that may belong to it."""
+    folder = Path(model) if os.path.isdir(model) else Path(model).parent
+    patterns = "*.safetensors*", "*config.json", "tokenizer*"
+    files = [Path(model), *(file for pattern in patterns for file in folder.glob(pattern))]
+    return [file for file in files if file.exists()]
 
 
 def _check_destination(path: str, model: str) -> None:
     if os.path.isdir(path) or not os.access(os.path.dirname(path) or ".", os.W_OK):
         raise ValueError(f"Cannot write {path!r}. Name a file in a writable folder that exists.")
-    if os.path.exists(path) and os.path.samefile(path, model):
+    if os.path.exists(path) and any(os.path.samefile(path, file) for file in _files_of(model)):
         raise ValueError(f"Writing {path!r} would destroy the model. Name another file.")

@@ -15,6 +15,14 @@ class Changed(ValueError):
     """The file is no longer what was opened."""
 
 
+def refuse_stand_ins(start: bytes) -> None:
+    """Raises if a file that begins so is what a failed download leaves."""
+    if not start:
+        raise ValueError("it is empty. Download it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer, not the model. Fetch that with `git lfs pull`.")
+
+
 class Source:
     """A file as it was when it was opened. It may be renamed or deleted, but not written to.
 

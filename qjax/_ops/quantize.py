@@ -85,7 +85,7 @@ def quantize_along(
     importance: ArrayLike | None,
 ) -> QArray:
     """`quantize`, with the part of each axis spelled out."""
-    format, dtype = registry.get(format), decoded_dtype(weights, dtype)
+    format, dtype = registry.find(format), decoded_dtype(weights, dtype)
     if format.quantize is None:
         raise ValueError(
             f"{format.name} declares no quantizer. Give its Format one, or use qjax.from_bytes."

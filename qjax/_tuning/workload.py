@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from qjax._mover import aligned_empty
 from qjax._ops.primitive import Request, product
 from qjax._tuning.timing import CACHE_BYTES
 from qjax.formats.qarray.convert import dequantize
-from qjax.formats.qarray.layout import TILE, aligned_empty
+from qjax.formats.qarray.layout import TILE
 from qjax.formats.qarray.views import stored_matrices
 from qjax.lowering.tuned import Choice
 from qjax.pallas.problem import Problem

@@ -47,6 +47,14 @@ def float32(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def float8_e4m3(bits: jax.Array) -> jax.Array:
+    """The float32 value of a field that holds a `float8_e4m3fn`, which not every device has."""
+    # Under a float16's sign, the other bits read as 2 ** -8 times their value. The sign's second
+    # copy gives way to the carry out of seven ones, and so those become a NaN.
+    signed = (bits << 24) >> 17
+    return float16(signed ^ ((signed + 0x80) & 0x4000)) * 256
+
+
 def bits_of(values: jax.Array) -> jax.Array:
     """The field that holds these floats, as int32."""
     return lax.bitcast_convert_type(values, f"uint{8 * values.dtype.itemsize}").astype(jnp.int32)

@@ -1,12 +1,15 @@
 """Four-bit formats whose 16 levels are unevenly spaced: IQ4 and the two FP4 formats."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.formats.field import Field, float16, float32, packed
+from qjax.formats.field import Field, float8_e4m3, float16, float32, packed
 from qjax.formats.format import Format, Terms
 from qjax.formats.quantizers.alphabets import Table
+from qjax.formats.quantizers.floats import UnderDivisor
 from qjax.formats.quantizers.groups import float16_bits
 from qjax.formats.quantizers.minifloat import ByteScaleSearch
 from qjax.formats.quantizers.scales import Float16, SubScales
@@ -16,6 +19,7 @@ _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 _IQ4_PEAKS = spread(-140, -100, 8) + spread(90, 125, 6)
 # E2M1 values, doubled to make them integers. The scales are halved to match.
 _FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_SIGNED_FP4_LEVELS = (*_FP4_LEVELS[:8], -0.0, *_FP4_LEVELS[9:])  # ggml has no -0.
 
 
 def _half_e8m0(exponent: jax.Array) -> jax.Array:
@@ -26,6 +30,12 @@ def _half_e8m0(exponent: jax.Array) -> jax.Array:
 def _half_ue4m3(bits: jax.Array) -> jax.Array:
     # The bits of an E4M3 number, moved to the top of a float16, read as 2 ** -8 times its value.
     return float16(jnp.where(bits == 0x7F, 0, bits & 0x7F) << 7) * 128
+
+
+def _half_quotient(bits: jax.Array, divisor: jax.Array) -> jax.Array:
+    # Rows that are only padding would be 0 / 0. And a divisor that varies stays a divisor, where
+    # XLA would multiply by the reciprocal.
+    return float8_e4m3(bits) / jnp.where(bits == 0, 1.0, float32(divisor)) * 0.5
 
 
 IQ4_NL = Format(
@@ -108,3 +118,20 @@ NVFP4 = Format(
 )
 
 FORMATS = (IQ4_NL, IQ4_XS, MXFP4, NVFP4)
+
+# The two as safetensors files have them. NVFP4's scales are there divided by one for the tensor.
+MXFP4_SIGNED = dataclasses.replace(MXFP4, name="mxfp4_signed", levels=_SIGNED_FP4_LEVELS)
+NVFP4_DIVIDED = dataclasses.replace(
+    NVFP4,
+    name="nvfp4_divided",
+    ggml_type=None,
+    fields=(
+        Field("divisor", packed(byte=0, bits=32), per_row=True, dtype=np.float32),
+        *NVFP4.fields,
+    ),
+    decode=lambda f: Terms(f.codes, _half_quotient(f.d, f.divisor)),
+    levels=_SIGNED_FP4_LEVELS,
+    padded=True,
+    quantize=NVFP4.quantize and UnderDivisor(NVFP4.quantize),
+)
+VARIANTS = (MXFP4_SIGNED, NVFP4_DIVIDED)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qjax._files.replace import replacing
+from qjax.formats import registry
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Config, Problem, given
 
@@ -89,7 +90,7 @@ def key_of(problem: Problem, device: Device, backend: str | None) -> Key:
     return Key(
         device=device_name(device),
         backend=backend,
-        format=problem.format.name,
+        format=registry.label(problem.format),
         groups=1 << (problem.groups - 1).bit_length(),
         m=1 << (problem.m - 1).bit_length(),
         n=problem.n,

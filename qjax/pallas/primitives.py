@@ -17,9 +17,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from qjax.formats.decode import Scales, gather
-from qjax.formats.field import QUAD
+from qjax.formats.field import QUAD, float8_e4m3
 
 SIGN_BITS = -0x7F7F7F80  # 0x80808080, as an int32.
+FLOAT8_UNIT = 2.0**-8  # What an E4M3 one reads as, once its bits are in a float16.
 
 
 def _primitive(name: str, definition: Callable[..., jax.Array], result: Callable[..., Any]) -> Any:
@@ -119,15 +120,20 @@ def bfloat16_pair(low: jax.Array, high: jax.Array) -> jax.Array:
     return bfloat16_pair_p.bind(low, high)
 
 
-def _plain_top_bytes(words: jax.Array, *, zero: int) -> jax.Array:
+def _each_byte(words: jax.Array) -> jax.Array:
+    """The bytes of `[..., rows]`, as `[..., 4, rows]`."""
     places = lax.broadcasted_iota(jnp.int32, (1,) * (words.ndim - 1) + (QUAD, 1), words.ndim - 1)
-    return ((lax.expand_dims(words, [-2]) >> (8 * places)) - zero) << 24
+    return (lax.expand_dims(words, [-2]) >> (8 * places)) & 0xFF
+
+
+def _for_each_byte(dtype: Any) -> Callable[..., Any]:
+    return lambda words, **_: words.update(
+        shape=(*words.shape[:-1], QUAD, words.shape[-1]), dtype=np.dtype(dtype), weak_type=False
+    )
 
 
 top_bytes_p = _primitive(
-    "qjax_top_bytes",
-    _plain_top_bytes,
-    lambda words, zero: words.update(shape=(*words.shape[:-1], QUAD, words.shape[-1])),
+    "qjax_top_bytes", lambda words, zero: (_each_byte(words) - zero) << 24, _for_each_byte(np.int32)
 )
 
 
@@ -137,6 +143,31 @@ def top_bytes(words: jax.Array, zero: int) -> jax.Array:
     One shuffle puts a byte at the top of a word, where it keeps its sign.
     """
     return top_bytes_p.bind(words, zero=zero)
+
+
+def plain_lookup_floats(words: jax.Array, *, table: Table) -> jax.Array:
+    return lookup(table.values, _each_byte(words))
+
+
+lookup_floats_p = _primitive("qjax_lookup_floats", plain_lookup_floats, _for_each_byte(np.float32))
+
+
+def lookup_floats(table: Sequence[float], words: jax.Array) -> jax.Array:
+    """The entries, among at most 16, for the bytes of `[..., rows]`, as `[..., 4, rows]`."""
+    values = np.asarray(table, np.float32)
+    return lookup_floats_p.bind(words, table=Table(values.tobytes(), values.dtype))
+
+
+def plain_float8_bytes(words: jax.Array) -> jax.Array:
+    return float8_e4m3(_each_byte(words)) * FLOAT8_UNIT
+
+
+float8_bytes_p = _primitive("qjax_float8_bytes", plain_float8_bytes, _for_each_byte(np.float32))
+
+
+def float8_bytes(words: jax.Array) -> jax.Array:
+    """The bytes of `[..., rows]` read as E4M3, times `FLOAT8_UNIT`, as `[..., 4, rows]`."""
+    return float8_bytes_p.bind(words)
 
 
 unrolled_p = _primitive("qjax_unrolled", lambda x: x, lambda x: x)

@@ -15,7 +15,7 @@ from jax import lax
 
 from qjax.formats import decode
 from qjax.formats.decode import Scales
-from qjax.formats.field import QUAD
+from qjax.formats.field import QUAD, float8_e4m3
 from qjax.formats.format import Format, Terms
 from qjax.pallas import primitives
 from qjax.pallas.activations import INT8_MAX, int8_codes
@@ -100,6 +100,36 @@ class ByteLevels:
 
 
 @dataclasses.dataclass(frozen=True)
+class FloatLevels:
+    """A format's levels as floats that a register of codes can be turned into at once.
+
+    Attributes:
+      table: the level of each code, or None if the codes are E4M3.
+    """
+
+    table: tuple[float, ...] | None
+
+    @classmethod
+    def of(cls, format: Format) -> "FloatLevels | None":
+        """None for any other levels, and for those too far from 1 to meet x before their scale."""
+        levels = format.levels
+        if isinstance(levels, Sequence) and len(levels) <= 16:
+            return cls(tuple(levels)) if 0.5 <= max(map(abs, levels)) <= 256 else None
+        return cls(None) if levels is float8_e4m3 else None
+
+    @property
+    def unit(self) -> float:
+        """What `floats_of` makes of a level of 1."""
+        return 1 if self.table else primitives.FLOAT8_UNIT
+
+    def floats_of(self, codes: Any) -> jax.Array:
+        """`[..., 4, rows]` from `[..., rows]`."""
+        if self.table:
+            return primitives.lookup_floats(self.table, codes)
+        return primitives.float8_bytes(codes)
+
+
+@dataclasses.dataclass(frozen=True)
 class FloatStep:
     """Decodes weights to float32, and multiplies and adds.
 
@@ -118,7 +148,11 @@ class FloatStep:
         return primitives.unrolled(lax.collapse(weights, 0, -1))
 
     def _weights(self, terms: Terms) -> jax.Array:
-        if (levels := ByteLevels.of(self.format)) is None:
+        levels, floats = ByteLevels.of(self.format), FloatLevels.of(self.format)
+        if floats and not levels and terms.zero_point is None:
+            values = floats.floats_of(terms.codes) * (1 / floats.unit)
+            return Scales.of(decode.split_quads(terms)[0]).apply(values)
+        if levels is None:
             return decode.weight_at(self.format, *decode.split_quads(terms), primitives.lookup)
         # One multiply-add a weight. It differs from the exact order only in the signs of zeros.
         terms, place = decode.split_quads(terms._replace(codes=levels.bytes_of(terms.codes)))
@@ -133,7 +167,7 @@ class FloatStep:
 
 
 class _Levels(NamedTuple):
-    levels: jax.Array  # [groups, group_size, rows], times 2 ** 24
+    levels: jax.Array  # [groups, group_size, rows], times a power of two
     scales: Scales  # [groups or 1, rows]
 
 
@@ -142,26 +176,35 @@ class LevelStep:
     """Multiplies float32 x by the bare levels, and scales each group's sum.
 
     That spares each weight a multiplication, which counts when there are few rows of x to share it.
+
+    Attributes:
+      int8: as in `FloatStep`.
     """
 
     format: Format
-    levels: ByteLevels
+    levels: ByteLevels | FloatLevels
+    int8: bool = False
 
-    # Levels come times 2 ** 24. x takes back half of that, or the sums could overflow, and
+    # Bytes come times 2 ** 24. x takes back half of that, or the sums could overflow, and
     # those take the rest. Where x is so small that it would then be flushed, the sums take all.
     _SMALL_PEAK = 2.0**-64
 
-    def prepare(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    def prepare(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
+        x = jnp.multiply(*int8_codes(x)) if self.int8 else x
+        groups = (len(x), -1, self.format.group_size)
+        sums = x.reshape(groups).sum(2) if self.format.has_minimum else None
+        if isinstance(self.levels, FloatLevels):
+            return (x * (1 / self.levels.unit)).reshape(groups), None, sums
         is_small = jnp.abs(x).max(axis=1, keepdims=True) < self._SMALL_PEAK
         of_x = jnp.where(is_small, jnp.float32(1), jnp.float32(2.0**-12))
         of_sums = jnp.where(is_small, jnp.float32(2.0**-24), jnp.float32(2.0**-12))
-        groups = (len(x), -1, self.format.group_size)
-        sums = x.reshape(groups).sum(2) if self.format.has_minimum else None
         return (x * of_x).reshape(groups), of_sums, sums
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Levels:
         codes, terms = by_group(self.format, words)
-        if self.levels.table:
+        if isinstance(self.levels, FloatLevels):
+            levels = self.levels.floats_of(codes)
+        elif self.levels.table:
             levels = primitives.top_bytes(self.levels.signed_bytes_of(codes), 0)
         else:
             levels = primitives.top_bytes(codes, self.levels.zero)
@@ -180,7 +223,8 @@ class LevelStep:
         values, rest, sums = x
         each_group = ((2,), (1,)), ((1,), (0,))
         dots = lax.dot_general(values, w.levels, each_group, precision=lax.Precision.HIGHEST)
-        dots = dots.swapaxes(0, 1) * rest[:, :, np.newaxis]
+        dots = dots.swapaxes(0, 1)
+        dots = dots if rest is None else dots * rest[:, :, np.newaxis]
         return w.scales.apply(dots, ones=sums, onto=total, times=over_groups)
 
 
@@ -281,4 +325,5 @@ def step_for(format: Format, *, int8: bool, single_tile: bool = False) -> Step:
     levels = ByteLevels.of(format)
     if levels and int8:
         return ByteStep(format, levels)
-    return LevelStep(format, levels) if levels and single_tile else FloatStep(format, int8)
+    bare = levels or FloatLevels.of(format)
+    return LevelStep(format, bare, int8) if bare and single_tile else FloatStep(format, int8)

@@ -110,7 +110,7 @@ class HardInput:
         self, format: str | Format, *, dtype: DTypeLike = jnp.float32, seed: int = 0
     ) -> tuple[jax.Array, QArray]:
         """x and w. Finite values of x beyond `dtype` become its largest."""
-        format = registry.get(format)
+        format = registry.find(format)
         k = self.blocks * format.block_size
         rng = np.random.default_rng(seed)
         x = self._x(rng.standard_normal((self.m, k)))

@@ -21,7 +21,7 @@ def random_qarray(format: str | Format, shape: Sequence[int], *, seed: int = 0) 
 
     The format needs no quantizer, and the weights reach codes that a quantizer seldom picks.
     """
-    format = registry.get(format)
+    format = registry.find(format)
     if len(shape) < 2 or min(shape) < 0:
         raise ValueError(f"shape must be [..., N, K], not {tuple(shape)}. A single row is (1, K).")
     registry.check_row_length(format, shape[-1])

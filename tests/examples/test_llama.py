@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import qjax
-from examples import llama
+from examples import hub, llama
 from examples.vocabulary import Vocabulary
 from qjax._cli import main
-from tests import oracle, real_model
+from tests import checkpoints, oracle, real_model
 from tests.gguf_files import Type, build, normal, rounded, tensor
 
 WIDTH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN, TOKENS = 64, 4, 2, 16, 96, 48
@@ -186,6 +186,47 @@ def test_other_models_are_refused(tiny, change, message, monkeypatch):
         llama.load(tiny[0])
 
 
+def test_a_safetensors_checkpoint(tmp_path):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": WIDTH}
+    config |= {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "rms_norm_eps": 1e-5}
+    config |= {"rope_theta": 500.0, "rope_scaling": rope | {"original_max_position_embeddings": 64}}
+    # The waves are 6.3, 13.7, 29.7 and 64.6 long, and on: only the third is between 64 / 4 and 64.
+    smooth = (64 / (2 * np.pi * 500**0.25) - 1) / 3
+    dense = {"rope_freqs": np.array([1, 1, 1 / ((1 - smooth) / 8 + smooth), 8, 8, 8, 8, 8])}
+    dense |= {"token_embd": normal(TOKENS, WIDTH), "output_norm": np.ones(WIDTH, np.float32)}
+    tensors = {"model.embed_tokens.weight": dense["token_embd"]}
+    tensors["model.norm.weight"], dense["output"] = dense["output_norm"], dense["token_embd"]
+    layers = {
+        "attn_q": ("self_attn.q_proj", WIDTH, WIDTH),
+        "attn_k": ("self_attn.k_proj", KV_HEADS * HEAD_SIZE, WIDTH),
+        "attn_v": ("self_attn.v_proj", KV_HEADS * HEAD_SIZE, WIDTH),
+        "attn_output": ("self_attn.o_proj", WIDTH, WIDTH),
+        "ffn_gate": ("mlp.gate_proj", HIDDEN, WIDTH),
+        "ffn_up": ("mlp.up_proj", HIDDEN, WIDTH),
+        "ffn_down": ("mlp.down_proj", WIDTH, HIDDEN),
+    }
+    for i in range(2):
+        for name, (own, n, k) in layers.items():
+            made = checkpoints.gptq(n, k, desc_act=name != "attn_v")
+            tensors |= made.but({".bias": np.zeros(n, np.float16)}).named(f"model.layers.{i}.{own}")
+            w = np.float64(made.decode())
+            if name in ("attn_q", "attn_k"):  # The reference turns neighbours, and not halves.
+                w = np.stack(np.split(w.reshape(-1, HEAD_SIZE, k), 2, 1), 2).reshape(n, k)
+            dense[f"blk.{i}.{name}"] = w
+        for name, own in ("attn", "input"), ("ffn", "post_attention"):
+            gain = dense[f"blk.{i}.{name}_norm"] = 1 + normal(WIDTH, seed=len(own)) / 6
+            tensors[f"model.layers.{i}.{own}_layernorm.weight"] = gain
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": made.settings})
+    )
+    (tmp_path / "model.safetensors").write_bytes(checkpoints.file_bytes(tensors))
+    model = llama.load(hub.Translation(qjax.load_safetensors(tmp_path)))
+    tokens = np.int32([3, 1, 4, 1, 5, 9])
+    logits, _ = llama.forward(model, llama.new_cache(model, 6), tokens, 0, np.arange(6))
+    np.testing.assert_allclose(logits, reference_logits(dense, tokens), atol=1e-3)
+
+
 def run(program, *arguments):
     command = [real_model.program(program), *map(str, arguments)]
     return subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
@@ -284,9 +325,11 @@ def test_a_cache_in_q8_0_is_small_and_as_good(text):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cache", [[], ["--kv=q8_0"]])
-def test_the_program_answers_a_question(cache):
-    options = [f"--model={real_model.gguf_path('Q4_K_M')}", "--tokens=30", *cache]
+@pytest.mark.parametrize(("is_gguf", "cache"), [(True, ["--kv=q8_0"]), (True, []), (False, [])])
+def test_the_program_answers_a_question(is_gguf, cache):
+    files = map(real_model.source_file, ["config.json", "tokenizer.json", "model.safetensors"])
+    path = real_model.gguf_path("Q4_K_M") if is_gguf else list(files)[-1].parent
+    options = [f"--model={path}", "--tokens=30", *cache]
     question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     command = [sys.executable, llama.__file__, *options, f"--prompt={question}"]
     answer = subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -71,7 +71,7 @@ def variant(monkeypatch):
     """Quantizes to a copy of Q4_0 with some changes, which no other test meets."""
     monkeypatch.setattr(registry, "_FORMATS", dict(registry._FORMATS))
     return lambda **changes: qjax.quantize(
-        normal(3, 64), dataclasses.replace(registry.get("q4_0"), name="variant", **changes)
+        normal(3, 64), dataclasses.replace(registry.find("q4_0"), name="variant", **changes)
     )
 
 

@@ -35,7 +35,7 @@ def test_all_formats_are_there_with_ggmls_ids():
     ids = {type.name.lower(): type.value for type in gguf.GGMLQuantizationType}
     ids |= {"q1_0": 41, "q2_0": 42}
     for name in (*oracle.BLOCKS, "bf16", "f16"):
-        assert registry.get(name).ggml_type == ids[name]
+        assert registry.find(name).ggml_type == ids[name]
 
 
 @pytest.mark.parametrize("format", oracle.BLOCKS)
@@ -135,7 +135,7 @@ def test_from_bytes_takes_any_buffer_and_any_case(wrap):
 def test_a_pickled_array_keeps_its_format():
     raw = random_bytes("iq2_s")
     w = pickle.loads(pickle.dumps(load(raw, "iq2_s")))
-    assert w.format is registry.get("iq2_s")
+    assert w.format is registry.find("iq2_s")
     np.testing.assert_array_equal(qjax.to_bytes(w), raw)
 
 

@@ -16,7 +16,9 @@ from qjax.formats import Field, Format, Terms, float16, packed, registry
 from tests import operands
 
 PAGE = (Path(__file__).parents[2] / "docs" / "formats.md").read_text()
-(EXAMPLE,) = (code for code in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "nf4" in code)
+(EXAMPLE,) = (
+    code for code in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "quantize_nf4" in code
+)
 WEIGHTS = np.random.default_rng(0).normal(size=(35, 192)).astype(np.float32)
 
 
@@ -31,8 +33,7 @@ def normal_quantiles(count):
 def levels():
     """Runs the example. Other modules' sweeps over all formats must not meet it afterwards."""
     with pytest.MonkeyPatch.context() as patch:
-        others = {name: format for name, format in registry._FORMATS.items() if name != "nf4"}
-        patch.setattr(registry, "_FORMATS", others)
+        patch.setattr(registry, "_FORMATS", {**registry._FORMATS})
         namespace = {}
         exec(EXAMPLE, namespace)
         yield np.float32(namespace["LEVELS"])
@@ -50,7 +51,7 @@ def expected(levels):
 
 def test_it_is_short_and_is_nf4(levels):
     assert len(EXAMPLE.splitlines()) <= 40
-    assert "nf4" in qjax.formats.names()
+    assert not registry.is_built_in(registry.find("nf4"))
     definition = [*-normal_quantiles(7)[::-1], 0, *normal_quantiles(8)]
     np.testing.assert_allclose(levels, definition, atol=1e-6)
     assert levels[6] == np.float32(-0.09105003625154495)  # As bitsandbytes has it.

@@ -41,7 +41,7 @@ PRECISE, DEFAULT = 1e-10, 5e-5  # The NMSE that a GPU promises.
 CANCELLING = "iq1_m", "w_lowest_code"
 
 SHELLS = [pytest.param("triton", marks=needs_triton), pytest.param("mosaic", marks=needs_mosaic)]
-WITHOUT_CODEBOOK = [name for name in FORMATS if registry.get(name).codebook is None]
+WITHOUT_CODEBOOK = [name for name in FORMATS if registry.find(name).codebook is None]
 
 
 def all_hard_values(format, rows):

@@ -19,7 +19,7 @@ from qjax.testing import HARD_INPUTS, assert_parity, random_qarray
 from tests import oracle
 from tests.backends import one_quick
 
-FORMATS = qjax.formats.names()
+FORMATS = (*qjax.formats.names(), "nvfp4_divided")
 BACKENDS = ("cpu", "xla", "interpret")
 MODES = (None, "int8")
 FEW, MANY = 5, 65  # Rows of x, for which a backend has different kernels.
@@ -256,7 +256,9 @@ def test_the_last_row_of_over_two_billion_weights(backend, format, activations):
     k = 4096
     n = 2**31 // k + 17
     last = qjax.to_bytes(random_qarray(format, (33, k)))
-    raw = np.zeros((n, registry.get(format).row_bytes(k)), np.uint8)  # Untouched, it takes no room.
+    raw = np.zeros(
+        (n, registry.find(format).row_bytes(k)), np.uint8
+    )  # Untouched, it takes no room.
     raw[-33:] = last
     w = qjax.from_bytes(raw, format, shape=(n, k))
     x = np.random.default_rng(0).standard_normal((1, k), np.float32)

@@ -171,7 +171,7 @@ def test_bad_arguments(weights, importance, error, message):
     ],
 )
 def test_a_bad_quantizer(quantizer, error, message, monkeypatch):
-    format = dataclasses.replace(registry.get("q4_0"), name="mine", quantize=quantizer)
+    format = dataclasses.replace(registry.find("q4_0"), name="mine", quantize=quantizer)
     monkeypatch.setattr(registry, "_FORMATS", {})
     with pytest.raises(error, match=message):
         qjax.quantize(normal(1, 32), format)

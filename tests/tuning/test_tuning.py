@@ -49,7 +49,7 @@ def rows(m=3, dtype=np.float32):
 
 def problem(**changes):
     sizes = {"matrices": 1, "groups": 1, "m": 3, "n": N, "k": K}
-    return Problem(**{"format": registry.get("q4_0"), "dtype": np.dtype("f4"), **sizes, **changes})
+    return Problem(**{"format": registry.find("q4_0"), "dtype": np.dtype("f4"), **sizes, **changes})
 
 
 def result_of(choice=TUNED, backend=None, **changes):

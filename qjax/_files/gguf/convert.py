@@ -57,7 +57,7 @@ def fitting_type(entry: Entry, wanted: int) -> int:
     format = tensor_types.format_of(wanted)
     if format is None or format.fits(entry.shape[-1]):
         return wanted
-    fallback = registry.get(recipes.FALLBACKS.get(format.name, "f16"))
+    fallback = registry.find(recipes.FALLBACKS.get(format.name, "f16"))
     type_id = tensor_types.id_named(fallback.name) if fallback.fits(entry.shape[-1]) else _FLOAT16
     if tensor_types.size_of(type_id, entry.shape) >= entry.nbytes:
         return entry.type_id

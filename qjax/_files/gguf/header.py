@@ -9,7 +9,7 @@ from typing import Any
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.values import Cursor
-from qjax._files.source import Source
+from qjax._files.source import Source, refuse_stand_ins
 
 MAGIC = b"GGUF"
 MAX_RANK = 16
@@ -65,16 +65,11 @@ def alignment_of(metadata: Mapping[str, Any]) -> int:
 
 
 def _check_start(start: bytes) -> None:
-    if not start:
-        raise ValueError("it is empty. Download it again.")
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError("it is a Git LFS pointer, not the model. Fetch that with `git lfs pull`.")
+    refuse_stand_ins(start)
     if MAGIC.startswith(start[:4]):
         return
     if start[8:9] == b"{":
-        raise ValueError(
-            "it is a safetensors file, not GGUF. Read it with safetensors, then use qjax.quantize."
-        )
+        raise ValueError("it is a safetensors file, not GGUF. Open it with qjax.load_safetensors.")
     raise ValueError(f"it is not a GGUF file: it starts with {start[:8]!r}, not {MAGIC!r}.")
 
 

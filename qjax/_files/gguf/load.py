@@ -3,8 +3,8 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ import numpy as np
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.header import Entry, read_header
+from qjax._files.model import Listing, Model, on_device
 from qjax._files.source import Source
-from qjax._ops.trees import LazyTensors, Tensor
+from qjax._mover import aligned_empty
+from qjax._ops.trees import Tensor
 from qjax.formats.format import Format
-from qjax.formats.qarray import QArray, layout
+from qjax.formats.qarray import QArray
 from qjax.formats.qarray.convert import dequantize, from_rows
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
@@ -24,34 +26,32 @@ _TRUE_SHAPE = "comfy.gguf.orig_shape."
 _PIECE_WEIGHTS = 1 << 18  # Unpacked at once, where a tensor must load dense.
 
 
-class Model(LazyTensors):
-    """The tensors of a GGUF model, by name. Each lookup reads the file anew, so keep the result.
-
-    Attributes:
-      metadata: the file's keys and values.
-    """
-
-    def __init__(self, metadata: dict[str, Any], entries: dict[str, Entry]) -> None:
-        self.metadata = metadata
-        self._entries = entries
-
-    def __getitem__(self, name: str) -> Tensor:
-        entry = self._entries[name]
-        entry.check()
-        with jax.ensure_compile_time_eval():
-            return _tensor(entry, entry.start, self._true_shape(entry))
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
+class GGUFModel(Model):
+    _entries: dict[str, Entry]
 
     def __repr__(self) -> str:
         return f"<GGUF model of {len(self)} tensors and {len(self.metadata)} metadata keys>"
+
+    def _read(self, name: str) -> Tensor:
+        entry = self._entries[name]
+        entry.check()
+        return _tensor(entry, entry.start, self._true_shape(entry))
+
+    def _listings(self) -> list[Listing]:
+        return [
+            Listing(
+                entry.name,
+                tensor_types.name_of(entry.type_id),
+                tensor_types.format_of(entry.type_id),
+                entry.shape,
+                entry.nbytes,
+                entry.fault and entry.describe(entry.fault),
+            )
+            for entry in self._entries.values()
+        ]
+
+    def _first_rows(self, name: str, count: int) -> QArray:
+        return cast(QArray, read_rows(self._entries[name], 0, count))
 
     def _true_shape(self, entry: Entry) -> tuple[int, ...]:
         key = _TRUE_SHAPE + entry.name
@@ -72,7 +72,10 @@ def load_gguf(path: str | os.PathLike[str]) -> Model:
     The result maps names to tensors, and has the file's keys and values as `.metadata`. A tensor in
     a block format is a QArray `[..., N, K]`, and any other an array of its own type.
     """
-    path = os.fsdecode(path)
+    return open_gguf(os.fsdecode(path))
+
+
+def open_gguf(path: str) -> GGUFModel:
     header = read_header(path)
     count = _shard_count(header[0])
     shards = _read_shards(path, count) if count > 1 else [header]
@@ -89,7 +92,7 @@ def load_gguf(path: str | os.PathLike[str]) -> Model:
             f"Cannot read {path!r}: its shards hold {len(entries)} tensors, not {expected!s:.20}. "
             "Check that they all come from one model."
         )
-    return Model(metadata, entries)
+    return GGUFModel(metadata, entries)
 
 
 def is_shard(path: str | os.PathLike[str]) -> bool:
@@ -143,10 +146,9 @@ def read_rows(entry: Entry, first: int, count: int) -> Tensor:
 def _tensor(entry: Entry, start: int, shape: tuple[int, ...]) -> Tensor:
     format = tensor_types.format_of(entry.type_id)
     if format is None:
-        array = layout.aligned_empty(shape, tensor_types.DTYPES[entry.type_id])
+        array = aligned_empty(shape, tensor_types.DTYPES[entry.type_id])
         entry.source.read_into(array.reshape(-1).view(np.uint8), start)
-        is_narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
-        return array if is_narrowed else jax.device_put(array)
+        return on_device(array)
     if len(shape) >= 2 and format.fits(shape[-1]):
         return _packed(entry.source, start, format, shape)
     if 0 in shape:
@@ -165,7 +167,7 @@ def _packed(source: Source, start: int, format: Format, shape: tuple[int, ...]) 
 
 def _dense(entry: Entry, format: Format, shape: tuple[int, ...]) -> jax.Array:
     """Float32 weights of `shape`, made a piece at a time."""
-    weights = layout.aligned_empty(shape, np.dtype(np.float32))
+    weights = aligned_empty(shape, np.dtype(np.float32))
     # A block that stands alone can be a row. One long row would be padded to a whole tile.
     k = entry.shape[-1] if format.row_fields or format.any_length else format.block_size
     rows, at_once = weights.reshape(-1, k), max(1, _PIECE_WEIGHTS // k)

@@ -11,7 +11,7 @@ import numpy as np
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.header import MAGIC, MAX_RANK, Entry, alignment_of
-from qjax._files.gguf.load import Model, Tensor, is_shard
+from qjax._files.gguf.load import GGUFModel, Tensor, is_shard
 from qjax._files.gguf.values import encode_string, encode_value, is_nested
 from qjax._files.replace import replacing
 from qjax.formats.qarray import QArray
@@ -48,7 +48,7 @@ def save_gguf(
             "save_gguf takes a path and then a dict from names to tensors, not a "
             f"{type(tensors).__name__}."
         )
-    if isinstance(tensors, Model):
+    if isinstance(tensors, GGUFModel):
         plan = [plan_copy(entry) for entry in tensors._entries.values()]
         metadata = tensors.metadata if metadata is None else metadata
     else:

@@ -37,7 +37,7 @@ def format_of(type_id: int) -> Format | None:
 
 
 def _first_with(type_id: int) -> Format | None:
-    formats = map(registry.get, registry.names())
+    formats = map(registry.find, registry.names())
     return next((format for format in formats if format.ggml_type == type_id), None)
 
 
@@ -45,7 +45,7 @@ def id_named(name: str) -> int:
     """The id of a format, or of "f32"."""
     if name.lower() == "f32":
         return 0
-    format = registry.get(name)
+    format = registry.find(name)
     if format.ggml_type is None:
         raise ValueError(f"GGUF has no type for {format.name}. Use one of ggml's, such as q4_k.")
     return format.ggml_type

@@ -70,7 +70,7 @@ def quantize_params(
     for number, axes in layouts.items():  # Before a calibration has taken its time.
         with naming(paths[number]):
             columns = np.take(leaves[number].shape, axes.columns)
-            registry.check_row_length(registry.get(formats[number]), int(columns.prod()))
+            registry.check_row_length(registry.find(formats[number]), int(columns.prod()))
     importance = {} if calibration is None else _calibrate(model, leaves, layouts, calibration)
     for number, axes in layouts.items():
         leaf = leaves[number]

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from numpy.lib.array_utils import normalize_axis_index
 
 import qjax  # The operators call up to its kernels.
+from qjax.formats import registry
 from qjax.formats.format import Format
 from qjax.formats.qarray import cut, reshape, views
 from qjax.formats.qarray.axes import AS_STORED, TRANSPOSED, Arrangement, Parts, arranged
@@ -226,7 +227,7 @@ class QArray:
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         # Checkpoints keep only names and arrays, so the names say all that the shapes do not.
         rows, padding = self._structure.segment_rows, self._structure.k_padding
-        prefix = f"{self.format.name}_v{LAYOUT_VERSION}_"
+        prefix = f"{registry.label(self.format)}_v{LAYOUT_VERSION}_"
         prefix += f"rows{rows}_" if rows % TILE else ""
         prefix += f"pad{padding}_" if padding else ""
         prefix += "permuted_" if self._structure.permuted else ""

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from qjax.formats import registry
 from qjax.formats.decode import decode_rows, offset_at, weight_at
 from qjax.formats.format import Format
-from qjax.formats.qarray import layout
+from qjax.formats.qarray import layout, repack
 from qjax.formats.qarray.array import QArray, is_qarray
 from qjax.formats.qarray.axes import Parts, reshaped
 from qjax.formats.qarray.permutation import unpermute
@@ -29,7 +29,7 @@ def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArra
 
     `raw` is any buffer or a uint8 array. It is repacked on the host, and not kept.
     """
-    format = registry.get(format)
+    format = registry.find(format)
     shape = tuple(map(operator.index, shape))
     if len(shape) < 2 or min(shape) < 0:
         raise ValueError(f"shape must be [..., N, K], not {shape}. A single row is (1, K).")
@@ -53,12 +53,22 @@ def from_bytes(raw: Any, format: str | Format, *, shape: Sequence[int]) -> QArra
     return from_rows(lambda first, count: data[first : first + count], format, shape)
 
 
-def from_rows(read: layout.RowReader, format: Format, shape: Sequence[int]) -> QArray:
+def from_rows(read: repack.RowReader, format: Format, shape: Sequence[int]) -> QArray:
     """`from_bytes` for rows that are read a few at a time."""
     *leading, n, k = shape
-    stored = layout.unpack_bytes(format, read, (math.prod(leading), n, k))
+    return from_stored(format, shape, repack.unpack_bytes(format, read, (math.prod(leading), n, k)))
+
+
+def from_stored(
+    format: Format, shape: Sequence[int], stored: repack.Stored, order: np.ndarray | None = None
+) -> QArray:
+    """Weights of `shape` from their words on the host, whose columns are in that `order`."""
+    *leading, n, k = shape
     words = {name: array.reshape(*leading, *array.shape[1:]) for name, array in stored.items()}
-    return QArray(Structure(format, n, -k % format.block_size), jax.device_put(words))
+    orders = None if order is None else np.broadcast_to(order.astype(np.int32), (*leading, k))
+    words, orders = jax.device_put((words, orders))
+    structure = Structure(format, n, -k % format.block_size, permuted=order is not None)
+    return QArray(structure, words, None, orders)
 
 
 def placeholder(format: Format, shape: Sequence[int]) -> QArray:
@@ -100,7 +110,7 @@ def to_bytes(w: QArray) -> np.ndarray:
         name: np.asarray(words).reshape(segments, layout.tiles_for(rows), *words.shape[-2:])
         for name, words in materialize(w)._words.items()
     }
-    return layout.pack_bytes(w.format, stored, rows, k).reshape(*leading, n, w.format.row_bytes(k))
+    return repack.pack_bytes(w.format, stored, rows, k).reshape(*leading, n, w.format.row_bytes(k))
 
 
 def check_has_bytes(w: QArray) -> None:

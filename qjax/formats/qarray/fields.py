@@ -46,8 +46,8 @@ def from_fields(format: str | Format, fields: Mapping[str, Any]) -> QArray:
     Raises:
       ValueError: if a value does not fit its field. Under `jit`, an integer is clipped instead.
     """
-    format = registry.get(format)
-    parts = _parts_of(format)
+    format = registry.find(format)
+    parts = parts_of(format)
     if (
         not isinstance(fields, Mapping)
         or {*fields, _PERMUTATION} != {*parts, _PERMUTATION}
@@ -68,7 +68,7 @@ def from_fields(format: str | Format, fields: Mapping[str, Any]) -> QArray:
     return w
 
 
-def _parts_of(format: Format) -> dict[str, list[Field]]:
+def parts_of(format: Format) -> dict[str, list[Field]]:
     """For each field as users see it, the stored ones that hold its bits, from the lowest up."""
     parts: list[list[Field]] = []
     for field in format.fields:
@@ -96,7 +96,7 @@ def _to_fields(w: QArray) -> dict[str, jax.Array]:
         return values[..., : _count(format, field, w.shape[-1])]
 
     fields = {}
-    for name, (field, *upper) in _parts_of(format).items():
+    for name, (field, *upper) in parts_of(format).items():
         values, width = unpack(field), field.width
         for more in upper:
             values, width = values | (unpack(more) << width), width + more.width
@@ -110,7 +110,7 @@ def _from_fields(
     format: Format, k: int, fields: Mapping[str, jax.Array], orders: jax.Array | None
 ) -> QArray:
     words = {}
-    for name, parts in _parts_of(format).items():
+    for name, parts in parts_of(format).items():
         values = gathered(jnp.asarray(fields[name]))
         values = bits_of(values) if jnp.issubdtype(values.dtype, jnp.floating) else values
         *outer, count = values.shape
@@ -142,7 +142,7 @@ def _shape_of(format: Format, arrays: Mapping[str, Any]) -> tuple[int, ...]:
     *outer, count = arrays[finest.name].shape
     k = count * format.block_size // finest.count
     registry.check_row_length(format, k)
-    for name, (field, *_) in _parts_of(format).items():
+    for name, (field, *_) in parts_of(format).items():
         if arrays[name].shape != (shape := (*outer, _count(format, field, k))):
             raise ValueError(
                 f"{finest.name!r} makes these {format.name} weights of shape {(*outer, k)}, so "

@@ -1,178 +1,137 @@
-"""Moves a field's bits between a file's blocks and the stored words, in NumPy.
+"""The lossless moves between a file's rows of blocks and the stored words, on the host."""
 
-Blocks are first transposed, so that one word of every block lies in one long array. Bits that
-travel the same distance then move together, in a few passes over that array.
-"""
-
-import collections
+import concurrent.futures
 import functools
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from jax.experimental import pallas as pl
 
+from qjax._mover import WORD, Route, aligned_empty, move, moved
 from qjax.formats.field import Field
+from qjax.formats.format import Format
+from qjax.formats.qarray.layout import TILE, tiles_for, word_types
 
-_WORD = np.dtype("<u4")
-_LOOKUP_COST = 3  # A table lookup takes about as long as this many moves.
+_CHUNK_BYTES = 1 << 20  # Repacked at once: enough to hide Python's overhead, and stay in cache.
+_THREAD_CHUNKS = 3  # The fewest that are worth a thread, and the memory in which it works.
+_MOST_THREADS = 8  # More would only wait for Python's lock.
 
-
-class _Move(NamedTuple):
-    """Bits that go together: `target ^= (words[source] << shift) & mask`."""
-
-    source: int
-    shift: int
-    mask: int
-
-
-class _Lookup(NamedTuple):
-    """Bits that scatter from one byte: `target ^= table[that byte of words[source]]`."""
-
-    source: int
-    byte: int
-    table: np.ndarray
+# Given the first and how many, rows as a file has them: `[count, anything]`.
+RowReader = Callable[[int, int], np.ndarray]
+Stored = Mapping[str, np.ndarray]  # Each field's `[matrices, tiles, words along K, TILE]`.
 
 
-# For each target word, the parts that make it.
-_Recipe = dict[int, Sequence[_Move | _Lookup]]
+def empty_words(format: Format, shape: tuple[int, int, int]) -> Stored:
+    types = word_types(format, shape)
+    return {name: aligned_empty(type.shape, type.dtype) for name, type in types.items()}
 
 
-class _Route(NamedTuple):
-    """How the blocks that some fields make up are repacked.
-
-    Attributes:
-      lead: a block is cut into words from this many bytes before its start, which lines the words
-        up with the codes.
-      size: the bytes in a block.
-      flips: for each stored word, what turns two's complement into offset binary and back.
-    """
-
-    lead: int
-    size: int
-    flips: np.ndarray
-    reading: _Recipe
-    writing: _Recipe
-
-
-def read_fields(
-    fields: Sequence[Field], block_size: int, blocks: np.ndarray, out: Mapping[str, np.ndarray]
+def for_each_chunk(
+    work: Callable[[int, int, Stored], None], stored: Stored, n: int, row_bytes: int
 ) -> None:
-    """Fills each field's `[tiles, words, tile]` from uint8 `[tiles * tile, blocks * bytes]`."""
-    route = _route(tuple(fields), block_size)
-    tiles, _, tile = out[fields[0].name].shape
-    file, words, spare = _workspace(route, tiles, blocks.shape[1] // route.size, tile)
-    padded = spare.reshape(-1).view(np.uint8)
-    padded[route.lead :][: blocks.size].reshape(blocks.shape)[...] = blocks
-    # The first and last word of a block may reach into its neighbours.
-    strides = _WORD.itemsize, tile * blocks.shape[1], route.size, blocks.shape[1]
-    file[...] = np.ndarray(file.shape, _WORD, padded, strides=strides)
+    """Calls `work` with the first row of each run of tiles, how many, and views of their words."""
+    if not (first := next(iter(stored.values()))).size:
+        return
+    tiles = max(1, _CHUNK_BYTES // (row_bytes * TILE))
+    chunks = [(matrix, at) for matrix in range(len(first)) for at in range(0, tiles_for(n), tiles)]
 
-    _follow(route.reading, file, words)
-    for word in np.flatnonzero(route.flips):
-        words[word] ^= route.flips[word]
-    for field, part in zip(fields, _split(fields, words), strict=True):
-        target = out[field.name].reshape(tiles, -1, field.words, tile)
-        _lanes(target)[...] = _lanes(part.astype(field.word_dtype, copy=False)).transpose(1, 2, 0)
+    def run(share: Sequence[tuple[int, int]]) -> None:
+        for matrix, at in share:
+            words = {name: array[matrix, at : at + tiles] for name, array in stored.items()}
+            work(matrix * n + at * TILE, min(tiles * TILE, n - at * TILE), words)
 
-
-def write_fields(
-    fields: Sequence[Field], block_size: int, stored: Mapping[str, np.ndarray]
-) -> np.ndarray:
-    """The inverse of `read_fields`, as uint8 `[tiles * tile * blocks, bytes]`."""
-    route = _route(tuple(fields), block_size)
-    tiles, count, tile = stored[fields[0].name].shape
-    file, words, spare = _workspace(route, tiles, count // fields[0].words, tile)
-    for field, part in zip(fields, _split(fields, words), strict=True):
-        part[...] = stored[field.name].reshape(tiles, -1, field.words, tile).transpose(2, 0, 1, 3)
-    words ^= route.flips.reshape(-1, 1, 1, 1)
-    _follow(route.writing, words, file)
-    blocks = spare[: len(file)].reshape(tiles, tile, -1, len(file))
-    blocks[...] = file.transpose(1, 3, 2, 0)
-    return blocks.reshape(-1, len(file)).view(np.uint8)[:, route.lead :][:, : route.size]
+    worthwhile = len(first) * n * row_bytes // (_THREAD_CHUNKS * _CHUNK_BYTES)
+    threads = max(1, min(worthwhile, len(chunks), _MOST_THREADS, os.cpu_count() or 1))
+    size = pl.cdiv(len(chunks), threads)
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        others = pool.map(run, [chunks[at : at + size] for at in range(size, len(chunks), size)])
+        run(chunks[:size])
+        list(others)
 
 
-def _workspace(route: _Route, *shape: int) -> list[np.ndarray]:
-    """Room for the file's words, the stored words and a spare copy, each `[words, *shape]`.
+def unpack_bytes(format: Format, read: RowReader, shape: tuple[int, int, int]) -> Stored:
+    """The stored arrays of weights `[matrices, N, K]`."""
+    stored, (_, n, k) = empty_words(format, shape), shape
 
-    It is one allocation because malloc keeps that for the next chunk. Several smaller ones it
-    hands back to the system, and faulting them in again takes longer than the work.
-    """
-    file_words = pl.cdiv(route.lead + route.size, _WORD.itemsize)
-    memory = np.empty((2 * file_words + len(route.flips) + 1, *shape), _WORD)
-    return np.split(memory, [file_words, file_words + len(route.flips)])
+    def unpack(first: int, count: int, words: Stored) -> None:
+        chunk = read(first, count)
+        header, body = chunk[:, : format.header_bytes], chunk[:, format.header_bytes :]
+        if format.transcoding:
+            body = format.transcoding.expand(body.reshape(-1, format.block_bytes))
+        for fields, rows in (format.row_fields, header), (format.block_fields, body):
+            if fields:
+                routes = _reading(tuple(fields), format.block_size)
+                move(rows.reshape(count, -1), [(routes[name], words[name]) for name in routes])
 
-
-def _split(fields: Sequence[Field], words: np.ndarray) -> list[np.ndarray]:
-    return np.split(words, np.cumsum([field.words for field in fields[:-1]], dtype=int))
-
-
-def _lanes(array: np.ndarray) -> np.ndarray:
-    """The last axis as one opaque item, which NumPy copies far faster than a short loop."""
-    return array.view(f"V{array.shape[-1] * array.itemsize}")[..., 0]
+    for_each_chunk(unpack, stored, n, format.row_bytes(k))
+    return stored
 
 
-def _follow(recipe: _Recipe, sources: np.ndarray, targets: np.ndarray) -> None:
-    """Makes `targets` of `sources`, both contiguous `[words, ...]`."""
-    sources, targets = sources.reshape(len(sources), -1), targets.reshape(len(targets), -1)
-    scratch = np.empty_like(targets[0])
-    for index, parts in recipe.items():
-        target = out = targets[index]
-        for part in parts:
-            source = sources[part.source]
-            if isinstance(part, _Lookup):
-                part.table.take(source.view(np.uint8)[part.byte :: 4], out=out, mode="clip")
-            else:
-                if part.shift:
-                    shift = np.left_shift if part.shift > 0 else np.right_shift
-                    source = shift(source, abs(part.shift), out=out)
-                np.bitwise_and(source, part.mask, out=out)
-            if out is scratch:
-                target ^= scratch
-            out = scratch
+def pack_bytes(format: Format, stored: Stored, n: int, k: int) -> np.ndarray:
+    """The inverse of `unpack_bytes`."""
+    raw = np.empty((len(stored[format.fields[0].name]), n, format.row_bytes(k)), np.uint8)
+
+    def pack(first: int, count: int, words: Stored) -> None:
+        chunk = raw.reshape(-1, raw.shape[-1])[first : first + count]
+        header, body = np.split(chunk, [format.header_bytes], axis=1)
+        blocks = _blocks_of(format.block_fields, format.block_size, words)[:count]
+        if format.transcoding:
+            blocks = format.transcoding.contract(blocks.reshape(-1, blocks.shape[-1]))
+        body[:] = blocks.reshape(count, -1)[:, : body.shape[1]]
+        if format.row_fields:
+            header[:] = _blocks_of(format.row_fields, format.block_size, words)[:count, 0]
+
+    for_each_chunk(pack, stored, n, raw.shape[-1])
+    return raw
+
+
+def sign_bits(field: Field, block_size: int) -> int:
+    """What turns a stored word from two's complement into offset binary, and back."""
+    return sum(1 << (int(shift) + field.width - 1) for shift in field.shifts(block_size))
+
+
+def _blocks_of(fields: Sequence[Field], block_size: int, words: Stored) -> np.ndarray:
+    """uint8 `[tiles * TILE, blocks, bytes]`."""
+    tiles, count, _ = words[fields[0].name].shape
+    blocks, size = count // fields[0].words, _bytes_of(fields)
+    parts = [
+        words[field.name].astype(WORD).reshape(tiles, blocks, field.words, TILE)
+        ^ WORD.type(field.signed * sign_bits(field, block_size))
+        for field in fields
+    ]
+    columns = np.concatenate(parts, axis=2).reshape(tiles, -1, TILE).swapaxes(0, 1)
+    route = _writing(tuple(fields), block_size)
+    rows = moved(columns.reshape(-1, tiles * TILE).T, route, blocks * len(route.table))
+    return rows.view(np.uint8).reshape(len(rows), blocks, -1)[..., :size]
+
+
+def _bytes_of(fields: Sequence[Field]) -> int:
+    return sum(field.source.size for field in fields) // 8
 
 
 @functools.cache
-def _route(fields: tuple[Field, ...], block_size: int) -> _Route:
-    copies, parities = [], []
-    flips: list[int] = []
-    for field in fields:
-        earlier_fields = np.array([[0], [32 * len(flips)]])
-        copies.append(field.copies(block_size) + earlier_fields)
-        parities.append(field.parities(block_size) + earlier_fields)
-        top_bits = sum(1 << (int(shift) + field.width - 1) for shift in field.shifts(block_size))
-        flips += [top_bits if field.signed else 0] * field.words
-    file, stored = np.hstack(copies)
-    origins, destinations = np.hstack(copies + parities)
+def _reading(fields: tuple[Field, ...], block_size: int) -> dict[str, Route]:
+    size = _bytes_of(fields)
+    blocks = WORD.itemsize // math.gcd(size, WORD.itemsize)  # So many are whole words.
 
-    def moves(lead: int) -> int:
-        origin = file + 8 * lead
-        return len(set(zip(origin // 32, stored // 32, origin - stored, strict=True)))
+    def route(field: Field) -> Route:
+        bits = np.hstack([field.copies(block_size), field.parities(block_size)])
+        step = np.array([[8 * size], [32 * field.words]])
+        bits = np.hstack([bits + block * step for block in range(blocks)])
+        flips = field.signed * sign_bits(field, block_size)
+        return Route.of(bits, blocks * field.words, blocks * size // WORD.itemsize, flips)
 
-    lead = min(range(4), key=moves)
-    reading, writing = _recipe(origins + 8 * lead, destinations), _recipe(stored, file + 8 * lead)
-    return _Route(lead, file.size // 8, np.array(flips, _WORD), reading, writing)
+    return {field.name: route(field) for field in fields}
 
 
-def _recipe(origins: np.ndarray, destinations: np.ndarray) -> _Recipe:
-    """The cheaper of moves and lookups for each word, given where each bit comes from and goes.
-
-    A bit with several origins is their XOR.
-    """
-    by_word = collections.defaultdict(list)
-    for origin, destination in zip(origins.tolist(), destinations.tolist(), strict=True):
-        by_word[destination // 32].append((origin, destination % 32))
-
-    recipe: _Recipe = {}
-    for word, bits in by_word.items():
-        masks: dict[tuple[int, int], int] = collections.defaultdict(int)
-        for origin, bit in bits:
-            masks[origin // 32, bit - origin % 32] |= 1 << bit
-        if len(masks) <= _LOOKUP_COST * len({origin // 8 for origin, _ in bits}):
-            recipe[word] = [_Move(*key, mask) for key, mask in masks.items()]
-            continue
-        tables: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(256, _WORD))
-        for origin, bit in bits:
-            tables[origin // 8] ^= ((np.arange(256, dtype=_WORD) >> (origin % 8)) & 1) << bit
-        recipe[word] = [_Lookup(byte // 4, byte % 4, table) for byte, table in tables.items()]
-    return recipe
+@functools.cache
+def _writing(fields: tuple[Field, ...], block_size: int) -> Route:
+    """From a block's stored words, field after field, to its bytes, filled up to whole words."""
+    *starts, words = np.cumsum([0, *(field.words for field in fields)]).tolist()
+    bits = [
+        field.copies(block_size)[::-1] + np.array([[32 * start], [0]])
+        for field, start in zip(fields, starts, strict=True)
+    ]
+    return Route.of(np.hstack(bits), pl.cdiv(_bytes_of(fields), WORD.itemsize), words)

@@ -18,7 +18,7 @@ _ZERO_POINT_TURNS = 6  # The two whole numbers beside the best line's, and four 
 
 
 @dataclasses.dataclass(frozen=True)
-class _Floats:
+class Floats:
     """A group's delta is `scale`, and any offset is `offset`."""
 
     dtype: np.dtype[Any]
@@ -117,12 +117,12 @@ class AffineSearch:
             peaks += [middle - 1 + margin for margin in margins if middle > 1]
             alphabet = Integers(-middle, middle - 1)
             return Search(
-                group_size=group_size, alphabet=alphabet, scales=_Floats(self.dtype), peaks=peaks
+                group_size=group_size, alphabet=alphabet, scales=Floats(self.dtype), peaks=peaks
             )
         return Search(
             group_size=group_size,
             alphabet=Integers(0, top),
-            scales=_ZeroPoint(self.dtype, top) if self.shift == "zero" else _Floats(self.dtype),
+            scales=_ZeroPoint(self.dtype, top) if self.shift == "zero" else Floats(self.dtype),
             peaks=[top + margin for margin in margins],
             troughs=[-margin for margin in margins],
         )

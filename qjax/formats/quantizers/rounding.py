@@ -19,7 +19,7 @@ def _unfused(value: jax.Array) -> jax.Array:
     return jnp.where(value == value, value, jnp.nan)
 
 
-def _divide(values: jax.Array, divisor: jax.Array | float) -> jax.Array:
+def divide(values: jax.Array, divisor: jax.Array | float) -> jax.Array:
     """A true division. XLA would multiply by the reciprocal of a divisor that it sees repeated."""
     return _unfused(values / jnp.where(values == 0, 1.0, jnp.float32(divisor)))
 
@@ -73,7 +73,7 @@ class Legacy:
             least = _least(weights)
             least = _signed_as_first(abs(least), weights, weights == least)  # Zeros have signs.
             weights = weights - least
-            d = _divide(_largest_magnitude(weights), high)
+            d = divide(_largest_magnitude(weights), high)
             fields = {"d": float16_bits(d), "m": float16_bits(least)}
         codes = clamp(_unfused(weights * reciprocal(d)) + (0.5 - low), 0, high - low)
         return fields | self.alphabet.fields(codes.astype(jnp.int32))
@@ -94,7 +94,7 @@ class Legacy:
 
 def signed_bytes(weights: jax.Array, importance: jax.Array | None) -> Values:
     """The largest magnitude in a block becomes 127."""
-    d = _divide(_largest_magnitude(weights), 127)
+    d = divide(_largest_magnitude(weights), 127)
     codes = _round_half_away(_unfused(weights * reciprocal(d)))
     return {"d": float16_bits(d), "codes": codes + 128}
 
@@ -106,8 +106,8 @@ class PerRow:
     zero: int
 
     def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
-        scale = _divide(_largest_magnitude(weights, (1, 2)), self.zero - 1)
-        codes = _round_half_away(clamp(_divide(weights, scale), -self.zero, self.zero - 1))
+        scale = divide(_largest_magnitude(weights, (1, 2)), self.zero - 1)
+        codes = _round_half_away(clamp(divide(weights, scale), -self.zero, self.zero - 1))
         return {"scale": lax.bitcast_convert_type(scale, jnp.int32), "codes": codes + self.zero}
 
 

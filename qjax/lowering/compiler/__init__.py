@@ -9,6 +9,7 @@ which Python loops emit machine loops.
 from qjax.lowering.compiler import (  # noqa: F401
     bits,
     byte_dot,
+    byte_floats,
     control,
     dot,
     elementwise,

@@ -65,6 +65,14 @@ class Context:
         text = f'call {vector.type} asm sideeffect "", "{constraint}"({vector})'
         return vector._replace(name=self.builder.ordered(text))
 
+    def hide(self, register: Vector) -> Vector:
+        """`register`, of an origin unknown to LLVM, which merges shuffles into costlier ones."""
+        if not self.target.register_class:
+            return register
+        constraint = f"={self.target.register_class},0"
+        text = f'call {register.type} asm "", "{constraint}"({register}) memory(none)'
+        return register._replace(name=self.builder.pure(text))
+
     def unrolls(self, value: "Array") -> bool:
         return self.vectors_in(value.shape) <= (_LONGEST_CODE if value.unrolled else self.unroll)
 

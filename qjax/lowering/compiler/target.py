@@ -69,6 +69,7 @@ class Target:
       pair_sum: the int32 dot products of two int16s and two others.
       byte_sign: negates each byte where another is negative.
       byte_lookup: replaces each byte by an entry of a 16-byte table.
+      float_lookup: replaces each word by the one of 16 floats that its low four bits name.
 
     These spell out a call on scalars, with its operands in braces:
       word_dot: like `quad_dot`, for the words `{total}`, `{codes}` and `{x}`.
@@ -91,6 +92,7 @@ class Target:
     pair_sum: str | None = None
     byte_sign: str | None = None
     byte_lookup: str | None = None
+    float_lookup: str | None = None
     word_dot: str | None = None
     signed_codes: bool = False
     permute: Permute | None = None

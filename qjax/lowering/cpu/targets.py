@@ -36,6 +36,7 @@ AVX512 = Target(
     pair_dot="llvm.x86.avx512.pmaddubs.w.512",
     pair_sum="llvm.x86.avx512.pmaddw.d.512",
     byte_lookup="llvm.x86.avx512.pshuf.b.512",
+    float_lookup="llvm.x86.avx512.permvar.sf.512",
 )
 
 AVX512_VNNI = dataclasses.replace(

@@ -6,18 +6,18 @@ import pytest
 import qjax
 from qjax.formats import registry
 from qjax.formats.field import EvenSigns
-from qjax.formats.qarray import layout
+from qjax.formats.qarray import layout, repack
 
 
 def unpack(format, raw, k):
     rows = raw.reshape(-1, raw.shape[-1])
-    return layout.unpack_bytes(format, lambda at, count: rows[at:][:count], (*raw.shape[:2], k))
+    return repack.unpack_bytes(format, lambda at, count: rows[at:][:count], (*raw.shape[:2], k))
 
 
 @pytest.mark.parametrize("name", qjax.formats.names())
 def test_each_bit_goes_where_its_field_says_across_chunks(name, monkeypatch):
-    monkeypatch.setattr(layout, "_CHUNK_BYTES", 1)
-    format = registry.get(name)
+    monkeypatch.setattr(repack, "_CHUNK_BYTES", 1)
+    format = registry.find(name)
     n, k = 2 * layout.TILE + 5, 3 * format.block_size
     raw = np.random.default_rng(0).integers(0, 256, (2, n, format.row_bytes(k)), np.uint8)
     stored = unpack(format, raw, k)
@@ -37,6 +37,6 @@ def test_each_bit_goes_where_its_field_says_across_chunks(name, monkeypatch):
         rows = stored[field.name].swapaxes(-1, -2).reshape(2, 3 * layout.TILE, -1)
         np.testing.assert_array_equal(rows[:, :n], expected.reshape(2, n, -1))
 
-    again = unpack(format, layout.pack_bytes(format, stored, n, k), k)
+    again = unpack(format, repack.pack_bytes(format, stored, n, k), k)
     for field in format.fields:
         np.testing.assert_array_equal(again[field.name], stored[field.name])

@@ -97,10 +97,10 @@ ABOVE_TWO = {"nvfp4": 2.1, "f16": 2.7}
 
 @needs_ptxas
 @pytest.mark.parametrize(
-    "name", [name for name in FORMATS if registry.get(name).row_bytes(K) >= K / 2]
+    "name", [name for name in FORMATS if registry.find(name).row_bytes(K) >= K / 2]
 )
 def test_instructions_for_each_weight_of_four_bits_or_more(name):
-    through_a_table = isinstance(registry.get(name).levels, tuple)
+    through_a_table = isinstance(registry.find(name).levels, tuple)
     assert 0.4 < sass.instructions_per_weight(name, None) <= (4 if through_a_table else 3)
     assert 0.4 < sass.instructions_per_weight(name, "int8") <= ABOVE_TWO.get(name, 2)
 

@@ -81,7 +81,7 @@ class TestNvidia:
 
     @pytest.mark.parametrize("format", [param(name, plain=name == "q5_1") for name in FORMATS])
     def test_one_row_with_enough_outputs_for_the_nmse(self, format):
-        w = random_qarray(format, (1025, 17 * qjax.formats.registry.get(format).block_size))
+        w = random_qarray(format, (1025, 17 * qjax.formats.registry.find(format).block_size))
         x = normal(1, w.shape[1])
         for activations in MODES:
             y = np.asarray(multiply(x, w, activations=activations))

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints: files, folders, and a reader for each way of quantizing them."""

@@ -1,0 +1,113 @@
+"""GPTQ and AWQ: integer codes and zero points, packed into words, in tensors that are `[K, N]`."""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from qjax._files.safetensors.header import Entry
+from qjax._files.safetensors.layer import (
+    FLOATS,
+    Blocks,
+    Layer,
+    Parts,
+    Scheme,
+    Settings,
+    layers_with,
+    matches,
+)
+from qjax.formats.affine_family import affine
+from qjax.formats.qarray import streams
+from qjax.formats.qarray.streams import Contents, Packing
+
+# From the lowest, a word's nibbles are values 0, 2, 4, 6, 1, 3, 5, 7.
+_INTERLEAVED = Packing(4, (0, 16, 4, 20, 8, 24, 12, 28), 32)
+
+
+def gptq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
+    key = "checkpoint_format" if settings.values.get("checkpoint_format") else "format"
+    is_v1 = settings.one_of(key, ("gptq", "gptq_v2"), "gptq") == "gptq"
+    if settings.get("is_marlin_format", bool, False):
+        raise ValueError("Marlin is a layout that qjax does not support. Use the GPTQ checkpoint.")
+    layers = layers_with(entries, ".qweight", ".qzeros", ".g_idx")
+    return Scheme(
+        layers, lambda parts: _gptq_layer(parts, _overridden(settings, parts.name), is_v1)
+    )
+
+
+def awq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
+    for key in "version", "format", "checkpoint_format":
+        settings.one_of(key, ("gemm",), "gemm")
+    settings.one_of("bits", (4,))
+    settings.one_of("zero_point", (True,), True)
+    return Scheme(layers_with(entries, ".qweight", ".qzeros"), functools.partial(_awq, settings))
+
+
+def _overridden(settings: Settings, name: str) -> Settings:
+    rules = settings.section("dynamic")
+    for pattern in rules.values:
+        if pattern.startswith("-:") and matches(pattern[2:], name):
+            raise ValueError(f"it is quantized, which contradicts the config's {pattern!r:.80}.")
+        if not pattern.startswith("-:") and matches(pattern.removeprefix("+:"), name):
+            return settings | rules.section(pattern)
+    return settings
+
+
+def _blocks(settings: Settings, n: int, k: int) -> Blocks:
+    is_by_row = settings.get("group_size", int) == -1
+    return Blocks((n, k), 1, k if is_by_row else settings.size("group_size"))
+
+
+def _gptq_layer(parts: Parts, settings: Settings, is_v1: bool) -> Layer:
+    settings.one_of("pack_dtype", ("int32",), "int32")
+    packing = Packing.stream(bits := settings.one_of("bits", (2, 3, 4, 8)))
+    *_, words, n = parts.shape_of(".qweight")
+    k = parts.shape_of(".g_idx", 1)[-1] if ".g_idx" in parts else words * 32 // bits
+    blocks, is_symmetric = _blocks(settings, n, k), settings.get("sym", bool, False)
+    groups = blocks.grid[-1]
+    codes = parts.take(".qweight", "I32", (packing.words_for(k), n))
+    zeros = parts.take(".qzeros", "I32", (groups, packing.words_for(n)))
+    scales = parts.take(".scales", FLOATS, (groups, n))
+    is_scattered = settings.get("desc_act", bool, False) and groups > 1
+    is_scattered &= not settings.get("static_groups", bool, False)
+    indices = parts.take(".g_idx", "I32 I64", (k,)) if is_scattered or ".g_idx" in parts else None
+
+    def read() -> Contents:
+        zero = _zero_points(zeros.read().view(np.uint32), packing, n, is_v1)
+        if is_symmetric and (zero == 2 ** (bits - 1) + (1 if is_v1 else -1)).all():
+            raise ValueError(
+                "its zero points are all one off the middle, which contradicts the config. Set "
+                f"checkpoint_format to {'gptq_v2' if is_v1 else 'gptq'!r} there."
+            )
+        fields = {"scale": blocks.by_group(scales.read().T), "zero": blocks.by_group(zero.T)}
+        return Contents(
+            streams.reader_of(codes.read().T), packing, fields, blocks.order_by(indices)
+        )
+
+    format = affine(bits, blocks.group_size(), zero_point=True, scale_dtype=scales.dtype)
+    return Layer(format, (n, k), read)
+
+
+def _zero_points(words: np.ndarray, packing: Packing, n: int, is_v1: bool) -> np.ndarray:
+    if is_v1 and packing.bits == 3:
+        return (streams.unpack(words, packing, n) + 1) & 7
+    # v1 takes one from every field of a word at once, so a zero borrows from its neighbour.
+    ones = is_v1 * sum(1 << shift for shift in range(0, 32, packing.bits))
+    return streams.unpack(words + np.uint32(ones), packing, n)
+
+
+def _awq(settings: Settings, parts: Parts) -> Layer:
+    *_, k, words = parts.shape_of(".qweight")
+    blocks = _blocks(settings, n := 8 * words, k)
+    codes = parts.take(".qweight", "I32", (k, words))
+    zeros = parts.take(".qzeros", "I32", (blocks.grid[-1], words))
+    scales = parts.take(".scales", FLOATS, (blocks.grid[-1], n))
+
+    def read() -> Contents:
+        zero = streams.unpack(zeros.read(), _INTERLEAVED, n)
+        fields = {"scale": blocks.by_group(scales.read().T), "zero": blocks.by_group(zero.T)}
+        rows = streams.transpose(codes.rows(k), _INTERLEAVED, (k, n))
+        return Contents(rows, Packing.stream(4), fields)
+
+    format = affine(4, blocks.group_size(), zero_point=True, scale_dtype=scales.dtype)
+    return Layer(format, (n, k), read)

@@ -1,0 +1,74 @@
+"""Quantizers for codes that stand for floats, under a float32 scale."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.formats.field import bits_of
+from qjax.formats.format import Quantizer
+from qjax.formats.quantizers.affine import Floats
+from qjax.formats.quantizers.alphabets import Table
+from qjax.formats.quantizers.groups import Values, clamp, extreme, reciprocal
+from qjax.formats.quantizers.rounding import divide
+from qjax.formats.quantizers.search import Search, spread
+
+_LARGEST_E4M3, _LARGEST_E2M1 = 448, 6
+
+
+def _in_groups(weights: jax.Array, group_size: int | None) -> jax.Array:
+    """`[rows, blocks or 1, groups in one, weights]`."""
+    rows, blocks, _ = weights.shape
+    if group_size is None:
+        return weights.reshape(rows, 1, 1, -1)
+    return weights.reshape(rows, blocks, -1, group_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledTable:
+    """A group's largest magnitude is its scale, as in bitsandbytes. With importance, a search."""
+
+    group_size: int
+    levels: Sequence[float]
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        alphabet, top = Table(self.levels), max(map(abs, self.levels))
+        if importance is not None:
+            peaks = spread(-1.25 * top, -0.9 * top, 8) + spread(0.9 * top, 1.25 * top, 8)
+            scales = Floats(np.dtype(np.float32))
+            search = Search(
+                group_size=self.group_size, alphabet=alphabet, scales=scales, peaks=peaks
+            )
+            return search(weights, importance)
+        groups = _in_groups(weights, self.group_size)
+        scale = abs(extreme(groups, -1)) / top
+        _, fields = alphabet.nearest(groups * reciprocal(scale), jnp.ones_like(scale))
+        return {"scale": bits_of(scale[..., 0]), "codes": fields["codes"].reshape(weights.shape)}
+
+
+@dataclasses.dataclass(frozen=True)
+class ScaledFloat8:
+    """A group's largest magnitude becomes E4M3's, and weights round to nearest even."""
+
+    group_size: int | None
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        groups = _in_groups(weights, self.group_size)
+        scale = divide(abs(extreme(groups, -1)), _LARGEST_E4M3)
+        levels = clamp(divide(groups, scale), -_LARGEST_E4M3, _LARGEST_E4M3)
+        codes = bits_of(levels.astype(jnp.float8_e4m3fn))
+        return {"scale": bits_of(scale[..., 0]), "codes": codes.reshape(weights.shape)}
+
+
+@dataclasses.dataclass(frozen=True)
+class UnderDivisor:
+    """Stretches each row to the range of E2M1 codes under E4M3 scales, for `quantize`."""
+
+    quantize: Quantizer
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        largest = abs(extreme(weights, (1, 2)))
+        divisor = _LARGEST_E4M3 * _LARGEST_E2M1 / jnp.maximum(largest, 2.0**-100)
+        return {**self.quantize(weights * divisor, importance), "divisor": bits_of(divisor)}
