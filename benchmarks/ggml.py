@@ -24,7 +24,7 @@ _GRAPH_NODES = 8192
 _EXTRA_OFFSET = 320  # Of `ggml_tensor.extra`, which is set only where a repacked kernel exists.
 
 
-class _InitParams(ctypes.Structure):
+class InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
@@ -61,7 +61,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cpu_init": (None,),
     "free": (None, c_void_p),
     "get_type_traits": (ctypes.POINTER(_TypeTraits), c_int),
-    "init": (c_void_p, _InitParams),
+    "init": (c_void_p, InitParams),
     "log_set": (None, _LogCallback, c_void_p),
     "mul_mat": (c_void_p, c_void_p, c_void_p, c_void_p),
     "new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
@@ -102,7 +102,7 @@ def _ggml() -> Any:
 
 
 @functools.cache
-def _type(format: str) -> tuple[int, _TypeTraits]:
+def type_of(format: str) -> tuple[int, _TypeTraits]:
     """The id and traits of a format, by ggml's own name for it."""
     for type_id in range(_TYPES_BEFORE_1_0 if _ggml().version().startswith(b"0.") else _TYPES):
         traits = _ggml().get_type_traits(type_id).contents
@@ -112,7 +112,7 @@ def _type(format: str) -> tuple[int, _TypeTraits]:
 
 
 def _row_bytes(format: str, k: int) -> int:
-    _, traits = _type(format)
+    _, traits = type_of(format)
     if k % traits.block_size:
         raise ValueError(f"K = {k} is not a whole number of {format} blocks.")
     return k // traits.block_size * traits.block_bytes
@@ -120,7 +120,7 @@ def _row_bytes(format: str, k: int) -> int:
 
 def quantize(weights: np.ndarray, format: str, importance: np.ndarray | None = None) -> np.ndarray:
     """uint8 `[N, row bytes]` from `[N, K]`. A format that insists on importance gets ones."""
-    type_id, _ = _type(format)
+    type_id, _ = type_of(format)
     weights = np.ascontiguousarray(weights, np.float32)
     n, k = weights.shape
     if importance is None and _ggml().quantize_requires_imatrix(type_id):
@@ -135,7 +135,7 @@ def quantize(weights: np.ndarray, format: str, importance: np.ndarray | None = N
 
 def dequantize(raw: np.ndarray, format: str) -> np.ndarray:
     """float32 `[..., K]` from uint8 `[..., row bytes]`."""
-    _, traits = _type(format)
+    _, traits = type_of(format)
     raw = np.ascontiguousarray(raw)
     k = raw.shape[-1] // traits.block_bytes * traits.block_size
     weights = np.empty((*raw.shape[:-1], k), np.float32)
@@ -186,10 +186,10 @@ class MulMat:
         ggml = _ggml()
         self._backend = ggml.backend_cpu_init()
         ggml.backend_cpu_set_n_threads(self._backend, threads)
-        self._contexts = [ggml.init(_InitParams(1024 * _GRAPH_NODES, None, True)) for _ in range(2)]
+        self._contexts = [ggml.init(InitParams(1024 * _GRAPH_NODES, None, True)) for _ in range(2)]
         stored, computed = self._contexts
         tensors = [
-            ggml.new_tensor_2d(stored, _type(format)[0], width, len(raw))
+            ggml.new_tensor_2d(stored, type_of(format)[0], width, len(raw))
             for raw, width in zip(weights, widths, strict=True)
         ]
         buffer_type = _repacking_buffer_type() if repack else ggml.backend_cpu_buffer_type()

@@ -29,8 +29,9 @@ _REPEATS = flags.DEFINE_integer("repeats", 3, "Loads of each file.", lower_bound
 _K = 4096
 
 
-def write_random_file(path, format):
-    rows = (_MEGABYTES.value << 20) // format.row_bytes(_K)
+def write_random_file(path, format, tensor_bytes):
+    format = registry.find(format)
+    rows = tensor_bytes // format.row_bytes(_K)
     raw = np.random.default_rng(0).bytes(rows * format.row_bytes(_K))
     tensor = (rows, _K), format.ggml_type, lambda file: file.write(raw)
     save.write_file(path, [save.Planned(f"w{index}", *tensor) for index in range(4)], {})
@@ -40,14 +41,14 @@ def memory(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def load_once(path):
+def load_once(load, path):
     """Seconds, CPU seconds and the bytes held at the peak beyond the result."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # Or what the last load freed would hide this one's memory.
     before = memory("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
     start, cpu_start = time.perf_counter(), time.process_time()
-    tensors = jax.block_until_ready(dict(qjax.load_gguf(path)))
+    tensors = jax.block_until_ready(dict(load(path)))
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     result = sum(tensor.nbytes for tensor in tensors.values())
     return seconds, cpu_seconds, memory("VmHWM") - before - result
@@ -55,7 +56,7 @@ def load_once(path):
 
 def report(label, path):
     sizes = [entry.nbytes for entry in qjax.load_gguf(path)._entries.values()]
-    runs = np.array([load_once(path) for _ in range(_REPEATS.value)])
+    runs = np.array([load_once(qjax.load_gguf, path) for _ in range(_REPEATS.value)])
     speed, cpu_speed = sum(sizes) / np.median(runs[:, :2], axis=0) / 1e6
     print(f"| {label} | {speed:.0f} | {cpu_speed:.0f} | {runs[:, 2].max() / max(sizes):.2f} |")
 
@@ -63,12 +64,14 @@ def report(label, path):
 def main(_):
     print("| format | MB/s | MB a CPU second | extra memory / largest tensor |")
     print("| --- | ---: | ---: | ---: |")
-    jax.devices()
+    qjax.from_bytes(bytes(18), "q4_0", shape=(1, 32))  # Starts JAX and LLVM, which take 70 MB once.
     formats = map(registry.find, qjax.formats.names() if _FORMATS.value is None else _FORMATS.value)
     with tempfile.TemporaryDirectory() as folder:
         for format in formats:
             if format.ggml_type is not None:
-                write_random_file(path := Path(folder, "random.gguf"), format)
+                write_random_file(
+                    path := Path(folder, "random.gguf"), format, _MEGABYTES.value << 20
+                )
                 report(format.name, path)
     for path in _FILES.value:
         report(Path(path).name, path)

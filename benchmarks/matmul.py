@@ -24,9 +24,9 @@ from jax.experimental import pallas as pl
 
 import qjax
 from benchmarks import ggml
+from benchmarks.racing import THREADS, check, in_sequence, normal, race, table
 from qjax._tuning.timing import copies_to_outgrow_cache, format_seconds, take_turns
 from qjax.formats import registry
-from qjax.lowering.cpu.machine import cores
 
 GGML_FORMATS = [
     name
@@ -40,17 +40,11 @@ _SUITES = flags.DEFINE_list(
 _FORMATS = flags.DEFINE_list("formats", GGML_FORMATS, "The formats to measure.")
 _SHAPES = flags.DEFINE_list("shapes", ["4096x4096", "14336x4096"], "N x K, for `formats`.")
 _ROWS = flags.DEFINE_list("rows", ["1", "8", "256"], "M, for `formats`.")
-_ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns that each rival takes.")
 _PLOT = flags.DEFINE_string("plot", None, "A file for a picture of the `formats` table.")
 
-THREADS = cores()
 _ATTEMPTS = 4
 _LEAST_SPEEDUP = 1.3  # Of ggml's threads over one. With less, something else was using a core.
 _DISTINCT_ROWS = 64  # ggml's IQ quantizers are slow, so a matrix repeats these.
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 @functools.cache
@@ -78,30 +72,7 @@ class Weights:
         return np.tile(x @ rows.T, (1, self.n // _DISTINCT_ROWS))
 
 
-def check(y, expected, limit):
-    if not (error := qjax.testing.nmse(y, expected)) <= limit:
-        raise AssertionError(f"NMSE {error:.1e} is over {limit:.0e}: no point in timing this.")
-
-
-def in_sequence(multiply, x, weights):
-    """A call that multiplies x by each of `weights`, one after another as a model does."""
-
-    @jax.jit
-    def run(x, weights):
-        for w in weights:
-            y = multiply(x, w)
-            x = x + 0 * y[:, :1]  # Or XLA would run them side by side.
-        return y
-
-    return functools.partial(run, jnp.asarray(x), weights)
-
-
 int8_qmatmul = functools.partial(qjax.qmatmul, activations="int8")
-
-
-def race(calls):
-    timings = take_turns(calls, rounds=_ROUNDS.value, turn=0.02, warm_up=0.1)
-    return {name: timing.seconds for name, timing in timings.items()}
 
 
 @functools.cache
@@ -162,11 +133,6 @@ def reading():
         out_specs=pl.BlockSpec((4, 16), lambda i: (i, 0)),
     )
     return functools.partial(call, x), x.nbytes
-
-
-def table(*headings):
-    print("\n| " + " | ".join(headings) + " |\n" + "| --- " * len(headings) + "|")
-    return lambda *cells: print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def measure_format(weights, m):

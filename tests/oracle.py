@@ -85,7 +85,8 @@ def dequantize_floats(raw, format):
         divisor, body = cut(rows, rows.shape[1], 4, np.float32)
         scale, pairs = cut(body, 36, 4, ml_dtypes.float8_e4m3fn)
         pairs = pairs.reshape(*scale.shape, 8)
-        values = (scale / divisor)[..., None] * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
+        scale = np.where(scale, scale / divisor, scale)
+        values = scale[..., None] * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
     else:
         scale, codes = cut(rows, rows.shape[1] if format == "fp8_e4m3" else 132, 4, np.float32)
         values = scale * np.float32(codes.view(ml_dtypes.float8_e4m3fn))

@@ -12,6 +12,7 @@ from qjax._ops.options import retrace_for_new_tuning
 from qjax._tuning.search import Search, Trial
 from qjax._tuning.table import format_table, printable
 from qjax._tuning.timing import format_seconds
+from qjax.formats import registry
 from qjax.lowering import tuned
 from qjax.lowering.tuned import Choice, Entry, Key
 
@@ -92,7 +93,7 @@ class TuningResult:
 def describe(key: Key) -> str:
     """Such as `q4_0 576x1536 M=8 float32 int8`."""
     words = {
-        f"{key.format} {key.n}x{key.k} M={key.m} {key.dtype}": True,
+        f"{registry.name_of(key.format)} {key.n}x{key.k} M={key.m} {key.dtype}": True,
         f"groups={key.groups}": key.groups > 1,
         "int8": key.int8,
         "highest": key.precise,

@@ -1,10 +1,11 @@
 """The lossless moves between a file's rows of blocks and the stored words, on the host."""
 
-import concurrent.futures
+import contextlib
 import functools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from jax.experimental import pallas as pl
@@ -29,9 +30,16 @@ def empty_words(format: Format, shape: tuple[int, int, int]) -> Stored:
 
 
 def for_each_chunk(
-    work: Callable[[int, int, Stored], None], stored: Stored, n: int, row_bytes: int
+    work: Callable[[int, int, Stored], None],
+    stored: Stored,
+    n: int,
+    row_bytes: int,
+    copies: int = 1,
 ) -> None:
-    """Calls `work` with the first row of each run of tiles, how many, and views of their words."""
+    """Calls `work` with the first row of each run of tiles, how many, and views of their words.
+
+    Several threads may do so at once.
+    """
     if not (first := next(iter(stored.values()))).size:
         return
     tiles = max(1, _CHUNK_BYTES // (row_bytes * TILE))
@@ -42,13 +50,19 @@ def for_each_chunk(
             words = {name: array[matrix, at : at + tiles] for name, array in stored.items()}
             work(matrix * n + at * TILE, min(tiles * TILE, n - at * TILE), words)
 
-    worthwhile = len(first) * n * row_bytes // (_THREAD_CHUNKS * _CHUNK_BYTES)
+    worthwhile = len(first) * n * row_bytes // (_THREAD_CHUNKS * _CHUNK_BYTES * copies)
     threads = max(1, min(worthwhile, len(chunks), _MOST_THREADS, os.cpu_count() or 1))
     size = pl.cdiv(len(chunks), threads)
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        others = pool.map(run, [chunks[at : at + size] for at in range(size, len(chunks), size)])
-        run(chunks[:size])
-        list(others)
+    shares, helped = [chunks[at : at + size] for at in range(0, len(chunks), size)], []
+    with ThreadPoolExecutor(threads) as pool:
+        with contextlib.suppress(RuntimeError):  # No thread starts once Python has begun to exit.
+            while len(shares) > 1:
+                helped.append(pool.submit(run, shares[-1]))
+                shares.pop()
+        for share in shares:
+            run(share)
+        for future in helped:
+            future.result()
 
 
 def unpack_bytes(format: Format, read: RowReader, shape: tuple[int, int, int]) -> Stored:
@@ -65,7 +79,8 @@ def unpack_bytes(format: Format, read: RowReader, shape: tuple[int, int, int]) -
                 routes = _reading(tuple(fields), format.block_size)
                 move(rows.reshape(count, -1), [(routes[name], words[name]) for name in routes])
 
-    for_each_chunk(unpack, stored, n, format.row_bytes(k))
+    copies = 4 if format.transcoding else 1  # Of a chunk, in memory at once.
+    for_each_chunk(unpack, stored, n, format.row_bytes(k), copies)
     return stored
 
 
