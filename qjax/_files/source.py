@@ -23,6 +23,15 @@ def refuse_stand_ins(start: bytes) -> None:
         raise ValueError("it is a Git LFS pointer, not the model. Fetch that with `git lfs pull`.")
 
 
+def refuse_pickle(start: bytes) -> None:
+    """Raises if a file that begins so is one, bare or in PyTorch's zip."""
+    if start.startswith((b"\x80", b"PK\x03\x04")):
+        raise ValueError(
+            "it is a pickle checkpoint, which can run any code when it is read. Use the model's "
+            "safetensors files, or convert it to them with PyTorch."
+        )
+
+
 class Source:
     """A file as it was when it was opened. It may be renamed or deleted, but not written to.
 

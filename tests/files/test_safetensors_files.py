@@ -70,6 +70,14 @@ def test_any_path_of_a_sharded_model_opens_all_of_it(tmp_path, sharded, has_inde
         qjax.load_safetensors(tmp_path)
 
 
+def test_shards_may_count_from_zero(tmp_path):
+    for number in "012":
+        path = tmp_path / f"model-0000{number}-of-00002.safetensors"
+        path.write_bytes(file_bytes({number: normal(2)}))
+    (tmp_path / "other.safetensors.index.json").write_text("broken")
+    assert list(qjax.load_safetensors(path)) == ["0", "1", "2"]
+
+
 def test_the_hubs_cache_of_links(tmp_path, sharded):
     files = list(tmp_path.iterdir())
     (snapshot := tmp_path / "snapshot").mkdir()
@@ -101,13 +109,15 @@ def test_an_index_that_does_not_fit_its_files(tmp_path):
 
 
 def test_where_else_the_settings_may_be(tmp_path):
-    config = (made := make.gptq()).save(tmp_path) / "config.json"
+    config = (made := make.gptq(v2=True)).but(checkpoint_format=None).save(tmp_path) / "config.json"
     config.write_text(json.dumps({"text_config": json.loads(config.read_text())}), "utf-8-sig")
     assert list(qjax.load_safetensors(tmp_path)) == [WEIGHT]
-    config.write_text("{}")
-    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
-    w = qjax.load_safetensors(tmp_path)[WEIGHT]
-    np.testing.assert_array_equal(qjax.dequantize(w), made.decode())
+    apart = {"bits": 4, "group_size": 32, "format": "gptq_v2"}
+    (tmp_path / "quantize_config.json").write_text(json.dumps(apart))
+    for _ in range(2):
+        w = qjax.load_safetensors(tmp_path)[WEIGHT]
+        np.testing.assert_array_equal(qjax.dequantize(w), made.decode())
+        config.write_text("{}")
 
 
 def one(dtype="F32", shape=(2,), offsets=(0, 8)):

@@ -159,6 +159,7 @@ OVERRIDE = {"bits": 8, "group_size": 32}
         MLX.but(bits=4, mode="mxfp4", **{LAYER: OVERRIDE, "lm_head": False}),
         MLX.but(bits=4, group_size=64, **{f"language_model.{LAYER}": OVERRIDE}),
         MLX.but(bits=4, group_size=64, **{LAYER.removeprefix("model."): OVERRIDE}),
+        make.mlx(bits=8).but(bits=4, group_size=32, **{LAYER: {"bits": 8}}),
         MLX.but(**{LAYER: True, "gone": {"bits": 6, "group_size": 64}}),
     ],
 )
@@ -175,6 +176,7 @@ def test_biases_and_scales_of_activations_stay_arrays(tmp_path):
 
 SCATTERED = make.gptq(desc_act=True)
 V2_ZEROS = {".qzeros": make.stream(np.full((5, 40), 8, np.uint8), 4)}
+ROTATION = {"apply": [{"location": "weight_input"}, {"location": "input"}]}
 STATE = ".weight.quant_state.bitsandbytes__nf4"
 
 
@@ -191,6 +193,9 @@ STATE = ".weight.quant_state.bitsandbytes__nf4"
         (make.awq().but(zero_point=False), "zero_point = False is a layout"),
         (PACKED.but(format="marlin-24"), "'marlin-24' is a layout"),
         (PACKED.but(sparsity_config={"format": "sparse-24-bitmask"}), "bitmask' is a layout"),
+        (PACKED.but(transform_config={"config_groups": {"r": ROTATION}}), "rotates activations"),
+        (GPTQ.but(checkpoint_format="gptq", format="gptq_v2"), "contradicts its format"),
+        (make.fp8(experts=(2,)).but({"_scale_inv": None}), "_scale_inv' is missing"),
         (MLX.but(mode="nvfp4"), "'nvfp4' is a layout"),
         (make.bnb_int8().but({".weight_format": np.uint8(2)}), "weight_format is not 0"),
         (make.gptq(group=8), "groups of 8 weights"),
@@ -247,7 +252,7 @@ def test_any_missing_companion_is_named(made, tmp_path):
             qjax.load_safetensors(made.but({suffix: None}).save(tmp_path))
 
 
-@pytest.mark.parametrize("made", EACH)
+@pytest.mark.parametrize("made", [*EACH, make.fp8(experts=(2,))])
 def test_codes_without_a_config_are_refused(made, tmp_path):
     (made.save(tmp_path) / "config.json").unlink()
     with pytest.raises(ValueError, match="is quantized, but no config says how"):

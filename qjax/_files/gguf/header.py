@@ -9,7 +9,7 @@ from typing import Any
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.values import Cursor
-from qjax._files.source import Source, refuse_stand_ins
+from qjax._files.source import Source, refuse_pickle, refuse_stand_ins
 
 MAGIC = b"GGUF"
 MAX_RANK = 16
@@ -70,6 +70,7 @@ def _check_start(start: bytes) -> None:
         return
     if start[8:9] == b"{":
         raise ValueError("it is a safetensors file, not GGUF. Open it with qjax.load_safetensors.")
+    refuse_pickle(start)
     raise ValueError(f"it is not a GGUF file: it starts with {start[:8]!r}, not {MAGIC!r}.")
 
 

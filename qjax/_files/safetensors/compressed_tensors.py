@@ -32,6 +32,7 @@ _LAST_PADDED, _FIRST_STREAM = (0, 13), (0, 21)  # Releases known to pack odd wid
 
 def compressed_tensors(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
     settings.section("sparsity_config").one_of("format", ("dense",), "dense")
+    _refuse_transforms(settings.section("transform_config").section("config_groups"))
     groups = settings.section("config_groups")
     by_target = {
         str(target): group
@@ -54,6 +55,16 @@ def compressed_tensors(settings: Settings, entries: Mapping[str, Entry]) -> Sche
         return _layer(parts, group.section("weights"), format, settings.get("version", str, ""))
 
     return Scheme(layers_with(entries, _PACKED, _SCALE, _ZERO, weight_types="I8 F8_E4M3"), read)
+
+
+def _refuse_transforms(groups: Settings) -> None:
+    for name in groups.values:
+        for use in groups.section(name).get("apply", list, []):
+            if not (isinstance(use, dict) and str(use.get("location")).startswith("weight_")):
+                raise ValueError(
+                    f"its transform {name!r:.80} rotates activations as the model runs, a layout "
+                    "that qjax does not support. Use a checkpoint with none but in its weights."
+                )
 
 
 def _group_by_class(by_target: Mapping[str, Settings], name: str) -> Settings:

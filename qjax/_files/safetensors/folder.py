@@ -1,5 +1,6 @@
 """Which files make up a checkpoint."""
 
+import json
 import re
 import warnings
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from qjax._files.safetensors.header import Entry, json_object, read_header
+from qjax._files.source import refuse_stand_ins
 
 _WHOLE = "model.safetensors"
 _INDEX = ".index.json"
@@ -18,7 +20,11 @@ def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, which is empty if there is no such file."""
     if not path.is_file():
         return {}
-    return json_object(path.read_bytes(), f"Cannot read {str(path)!r}: it")
+    try:
+        refuse_stand_ins(text := path.read_bytes())
+        return json_object(text, "it")
+    except ValueError as error:
+        raise ValueError(f"Cannot read {str(path)!r}: {error}") from None
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
@@ -33,12 +39,12 @@ def read_entries(path: Path) -> dict[str, Entry]:
     if path.name.endswith(_INDEX):
         return _by_index(path)
     for index in sorted(path.parent.glob(f"*.safetensors{_INDEX}")):
-        places = _places(index)
-        if path.name in places.values():
-            return _joined(path.parent, places.values(), places)
+        if index.is_file() and json.dumps(path.name).encode() in index.read_bytes():
+            return _by_index(index)
     if match := _SHARD.fullmatch(path.name):
-        numbers = range(1, int(match[2]) + 1)
+        numbers = range(int(match[2]) + 1)
         shards = [f"{match[1]}-{number:05}-of-{match[2]}.safetensors" for number in numbers]
+        shards = shards if (path.parent / shards[0]).exists() else shards[1:]  # Some count from 0.
         return _joined(path.parent, [path.name, *shards], {})
     return read_header(str(path))
 

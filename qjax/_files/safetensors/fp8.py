@@ -30,8 +30,11 @@ def fp8(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
         scale = "_scale" if weight + "_scale" in parts else "_scale_inv"  # Both multiply.
         return scaled_bytes(parts, weight, weight + scale, blocks)
 
-    scaled = layers_with(entries, "_scale_inv")
-    stacks = [name for name in scaled if name in entries and not name.endswith(".weight")]
+    stacks = [
+        name
+        for name, entry in entries.items()
+        if entry.type == "F8_E4M3" and len(entry.shape) > 1 and not name.endswith(".weight")
+    ]
     layers = layers_with(entries, ".weight_scale_inv", ".weight_scale", weight_types="F8_E4M3")
     return Scheme(layers + stacks, read)
 

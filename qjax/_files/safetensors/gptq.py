@@ -25,8 +25,12 @@ _INTERLEAVED = Packing(4, (0, 16, 4, 20, 8, 24, 12, 28), 32)
 
 
 def gptq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
-    key = "checkpoint_format" if settings.values.get("checkpoint_format") else "format"
-    is_v1 = settings.one_of(key, ("gptq", "gptq_v2"), "gptq") == "gptq"
+    keys = [key for key in ("checkpoint_format", "format") if settings.values.get(key)]
+    if len(versions := {settings.one_of(key, ("gptq", "gptq_v2")) for key in keys}) > 1:
+        raise ValueError(
+            "the config's checkpoint_format contradicts its format. Delete the wrong one."
+        )
+    is_v1 = "gptq_v2" not in versions
     if settings.get("is_marlin_format", bool, False):
         raise ValueError("Marlin is a layout that qjax does not support. Use the GPTQ checkpoint.")
     layers = layers_with(entries, ".qweight", ".qzeros", ".g_idx")

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from qjax._files.source import Source, refuse_stand_ins
+from qjax._files.source import Source, refuse_pickle, refuse_stand_ins
 from qjax._mover import aligned_empty
 from qjax.formats.qarray.repack import RowReader
 
@@ -28,7 +28,6 @@ _DTYPES: dict[str, Any] = {
     "F8_E5M2FNUZ": jnp.float8_e5m2fnuz,
     "F8_E8M0": jnp.float8_e8m0fnu,
 }
-_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,11 +91,7 @@ def _check_start(start: bytes) -> None:
         raise ValueError("it is a GGUF file, not safetensors. Open it with qjax.load_gguf.")
     if start[7:9] == b"\0{":
         return
-    if start.startswith((_ZIP, _PICKLE)):
-        raise ValueError(
-            "it is a pickle checkpoint, which can run any code when it is read. Use the model's "
-            "safetensors files, or convert it to them with PyTorch."
-        )
+    refuse_pickle(start)
     raise ValueError(f"it is not a safetensors file: it starts with {start[:9]!r}.")
 
 

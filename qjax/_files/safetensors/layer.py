@@ -126,7 +126,7 @@ def layers_with(entries: Mapping[str, Entry], *suffixes: str, weight_types: str 
 def matches(pattern: str, name: str) -> bool:
     try:
         return re.match(pattern, name) is not None
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"the config's pattern {pattern!r:.80} is not valid: {error}.") from None
 
 

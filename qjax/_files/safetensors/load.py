@@ -31,7 +31,8 @@ _PLAIN = Scheme((), lambda _: NotImplemented)
 # Tensors that hold codes: alone, or beside a companion whose name has one of these endings.
 _CODES = re.compile(r"\.(?:qweight|weight_packed|weight\.quant_state\.bitsandbytes__\w+)$")
 _COMPANIONS = {
-    "weight": ("scales", "weight_scale", "weight_scale_inv", "weight.absmax", "SCB"),
+    "weight": ("scales", "weight.absmax", "SCB"),
+    "": ("_scale", "_scale_inv"),
     "_blocks": ("_scales",),
     ".B": (".s",),  # Marlin
 }
@@ -105,14 +106,15 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
 def _scheme(config: Settings, beside: Path, entries: Mapping[str, Entry]) -> Scheme:
     if isinstance(own := config.values.get("quantization"), dict) and "quant_method" not in own:
         return mlx.mlx(Settings(own), entries)
+    apart = Settings(folder.read_json(beside / "quantize_config.json"))  # Where GPTQ's began.
     for holder in config, config.section("text_config"):
         for key in "quantization_config", "compression_config":
             if (settings := holder.section(key)).values:
                 unnamed = "bitsandbytes" if "load_in_8bit" in settings.values else "mlx"
                 method = settings.one_of("quant_method", list(_SCHEMES), unnamed)
-                return _SCHEMES[method](settings, entries)
-    if (settings := Settings(folder.read_json(beside / "quantize_config.json"))).values:
-        return _SCHEMES[settings.one_of("quant_method", list(_SCHEMES), "gptq")](settings, entries)
+                return _SCHEMES[method](apart | settings if method == "gptq" else settings, entries)
+    if apart.values:
+        return _SCHEMES[apart.one_of("quant_method", list(_SCHEMES), "gptq")](apart, entries)
     return _PLAIN
 
 

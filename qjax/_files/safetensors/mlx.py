@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import (
@@ -41,7 +42,7 @@ def gpt_oss(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
 
 def _overrides(settings: Settings, layers: Sequence[str]) -> dict[str, Settings]:
     """Each layer's own settings. Converters add a prefix to layers' names, or drop one."""
-    given = {key: Settings(value) for key, value in settings.values.items() if type(value) is dict}
+    given = {key: _whole(value) for key, value in settings.values.items() if type(value) is dict}
     overrides = {name: given.pop(name) for name in layers if name in given}
     others = {name for name in layers if name not in settings.values}
     by_ending = collections.defaultdict(list)
@@ -60,6 +61,12 @@ def _overrides(settings: Settings, layers: Sequence[str]) -> dict[str, Settings]
                 "do not tell which is meant. Rename that key, or delete it if the layer is gone."
             )
     return overrides
+
+
+def _whole(override: dict[str, Any]) -> Settings:
+    """What an override leaves out is MLX's default, and not the model's."""
+    group_size = 32 if override.get("mode") == "mxfp4" else 64
+    return Settings({"bits": 4, "group_size": group_size} | override)
 
 
 def _endings(name: str) -> list[str]:

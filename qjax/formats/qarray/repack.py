@@ -73,7 +73,9 @@ def unpack_bytes(format: Format, read: RowReader, shape: tuple[int, int, int]) -
         chunk = read(first, count)
         header, body = chunk[:, : format.header_bytes], chunk[:, format.header_bytes :]
         if format.transcoding:
-            body = format.transcoding.expand(body.reshape(-1, format.block_bytes))
+            body = format.transcoding.expand(
+                np.ascontiguousarray(body).reshape(-1, format.block_bytes)
+            )
         for fields, rows in (format.row_fields, header), (format.block_fields, body):
             if fields:
                 routes = _reading(tuple(fields), format.block_size)
