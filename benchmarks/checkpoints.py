@@ -27,6 +27,7 @@ _SUITES = flags.DEFINE_list("suite", ["groups", "floats", "loading"], "What to m
 _SIZE = 4096
 _SCHEMES = {
     "GPTQ, groups of 128": functools.partial(make.gptq, group=128),
+    "GPTQ, groups of 128, act-order": functools.partial(make.gptq, group=128, desc_act=True),
     "GPTQ, groups of 32, act-order": functools.partial(make.gptq, desc_act=True),
     "GPTQ, 8 bits": functools.partial(make.gptq, bits=8, group=128),
     "AWQ": functools.partial(make.awq, group=128),

@@ -1,7 +1,8 @@
 ; The loops of _mover.py. A vector is one word of each of a tile's 16 rows. No count is zero.
 
-; out, its words in a row, their bytes; the table's start, end and moves for a word; advance; flips.
-%Job = type { ptr, i64, i64, ptr, ptr, i64, i64, i64 }
+; Of the result: its start, the words in a row and their bytes. Of the route: its table's start and
+; end, the moves for a word, the advance and the flips. Last, the vectors from one tile to the next.
+%Job = type { ptr, i64, i64, ptr, ptr, i64, i64, i64, i64 }
 
 declare <16 x i32> @llvm.fshl.v16i32(<16 x i32>, <16 x i32>, <16 x i32>)
 
@@ -120,9 +121,10 @@ entry:
   %moves = extractvalue %Job %job, 5
   %advance = extractvalue %Job %job, 6
   %flips = extractvalue %Job %job, 7
+  %pitch = extractvalue %Job %job, 8
   %flip = trunc i64 %flips to i32
   %start = call <16 x i32> @splat(i32 %flip)
-  %begin = mul i64 %tile, %targets
+  %begin = mul i64 %tile, %pitch
   %end = add i64 %begin, %targets
   br label %target
 target:

@@ -37,14 +37,19 @@ class Route:
     flips: int = 0
 
     @classmethod
-    def of(cls, bits: np.ndarray, words: int, advance: int, flips: int = 0) -> "Route":
-        """From the origin and the destination of each bit, `[2, bits]`. Several origins XOR."""
+    def of(
+        cls, bits: np.ndarray, words: int, advance: int, flips: int = 0, width: int = 1
+    ) -> "Route":
+        """From the origin and the destination of each bit, `[2, bits]`. Several origins XOR.
+
+        With a `width`, each stands for so many bits, which lie in one word.
+        """
         (source, old), (word, new) = (np.divmod(positions, 32) for positions in bits)
         sizes = words, source.max() + 1, 32
         keys = np.ravel_multi_index((word, source, (new - old) % 32), sizes)
         order = np.argsort(keys, kind="stable")
         starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-        masks = np.bitwise_xor.reduceat(1 << new[order], starts)
+        masks = np.bitwise_xor.reduceat((2**width - 1) << new[order], starts)
         word, source, rotation = np.unravel_index(keys[order[starts]], sizes)
         move = np.arange(len(word)) - np.searchsorted(word, word)
         table = np.zeros((words, move.max() + 1, 3), WORD)
@@ -67,14 +72,15 @@ class Route:
         return start, start + self.table.nbytes, self.table.shape[1], self.advance, self.flips
 
 
-def move(rows: np.ndarray, jobs: Sequence[tuple[Route, np.ndarray]]) -> None:
+Jobs = Sequence[tuple[Route, np.ndarray]]
+
+
+def move(rows: np.ndarray, jobs: Jobs) -> None:
     """Fills each `[tiles, words, LANES]` by its route, with as many bits as its type has.
 
     `rows` are `[rows, anything]`, and count as filled up with zeros in both directions.
     """
     tiles = -(-len(rows) // LANES)
-    assert all(out.size and out.flags.c_contiguous for _, out in jobs)
-    assert {out.shape[::2] for _, out in jobs} == {(tiles, LANES)}
     words = max(route.sources_for(out.shape[1]) for route, out in jobs)
     by_columns = rows.strides[0] == rows.itemsize == WORD.itemsize != rows.strides[1]
     words += 0 if by_columns else -words % _QUAD
@@ -84,14 +90,30 @@ def move(rows: np.ndarray, jobs: Sequence[tuple[Route, np.ndarray]]) -> None:
         padded = np.zeros((tiles * LANES, width), rows.dtype, "F" if by_columns else "C")
         padded[: len(rows), : rows.shape[1]] = rows[:, :width]
         rows = padded
-    strides = rows.strides if by_columns else (rows.strides[0], WORD.itemsize)
+    _run(rows, rows.strides[0], rows.strides[1] if by_columns else WORD.itemsize, tiles, words, jobs)
+
+
+def move_in_place(tiles: np.ndarray, route: Route) -> None:
+    """Makes each row of `[tiles, words, LANES]` anew from itself."""
+    count, words, _ = tiles.shape
+    assert tiles.itemsize == WORD.itemsize and route.sources_for(words) <= words
+    _run(tiles, tiles.strides[0] // LANES, tiles.strides[1], count, words, [(route, tiles)])
+
+
+def _run(
+    rows: np.ndarray, row_stride: int, word_stride: int, tiles: int, words: int, jobs: Jobs
+) -> None:
+    def describe(route: Route, out: np.ndarray) -> tuple[int, ...]:
+        assert out.size and out.shape[::2] == (tiles, LANES) and out[0].flags.c_contiguous
+        pitch = out.strides[0] // (LANES * out.itemsize)
+        return out.ctypes.data, out.shape[1], out.itemsize, *route._job, pitch
+
+    table = np.array([describe(*job) for job in jobs], np.int64)
     vectors = aligned_empty((words, LANES), WORD)
-    table = np.array([(a.ctypes.data, a.shape[1], a.itemsize, *r._job) for r, a in jobs], np.int64)
     with _compiling:
-        function = _compiled()[1]
-    function(
-        rows.ctypes.data, *strides, tiles, words, vectors.ctypes.data, table.ctypes.data, len(jobs)
-    )
+        _, function = _compiled()
+    sizes = row_stride, word_stride, tiles, words
+    function(rows.ctypes.data, *sizes, vectors.ctypes.data, table.ctypes.data, len(jobs))
 
 
 def moved(rows: np.ndarray, route: Route, words: int) -> np.ndarray:

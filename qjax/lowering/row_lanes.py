@@ -25,8 +25,9 @@ _PANEL_BYTES = 128 * 1024  # Well within an L2 cache.
 # shallow, so that the next one arrives from memory while this one is in use.
 _FEW_ROWS = 16
 _SHALLOW_PANEL = 256
-# Multiply-adds a lane. Straight-line code for more outgrows a CPU's cache of decoded instructions.
-_LONGEST_FLOAT_STEP = 768
+# Multiply-adds a lane, for CPUs with so many registers. With more, the step's code outgrows the
+# cache of decoded instructions, or its sums and operands the registers.
+_LONGEST_FLOAT_STEP = {16: 768, 32: 1536}
 
 
 class Registers(NamedTuple):
@@ -43,7 +44,7 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
     sums = registers.number // 2 if in_bytes else registers.number - 4
     lanes = max(TILE, 2 * registers.lanes)
     rows = min(8, sums * registers.lanes // lanes)
-    if not in_bytes and m * block_size > _LONGEST_FLOAT_STEP:
+    if not in_bytes and m * block_size > _LONGEST_FLOAT_STEP[registers.number]:
         return min(rows, pl.cdiv(m, 2)), lanes  # Two tiles or more, and so panels and loops.
     if m <= rows and problem.format.codebook is not None:
         return rows, lanes // 2  # Table lookups make the code long.

@@ -18,7 +18,7 @@ from qjax._files.safetensors.layer import (
 )
 from qjax.formats.affine_family import affine
 from qjax.formats.qarray import streams
-from qjax.formats.qarray.streams import Contents, Packing
+from qjax.formats.qarray.streams import Columns, Contents, Packing
 
 # From the lowest, a word's nibbles are values 0, 2, 4, 6, 1, 3, 5, 7.
 _INTERLEAVED = Packing(4, (0, 16, 4, 20, 8, 24, 12, 28), 32)
@@ -76,6 +76,11 @@ def _gptq_layer(parts: Parts, settings: Settings, is_v1: bool) -> Layer:
     is_scattered &= not settings.get("static_groups", bool, False)
     indices = parts.take(".g_idx", "I32 I64", (k,)) if is_scattered or ".g_idx" in parts else None
 
+    def read_columns(first: int, count: int) -> np.ndarray:
+        return (
+            codes.rows(words)(packing.words_for(first), packing.words_for(count)).view(np.uint32).T
+        )
+
     def read() -> Contents:
         zero = _zero_points(zeros.read().view(np.uint32), packing, n, is_v1)
         if is_symmetric and (zero == 2 ** (bits - 1) + (1 if is_v1 else -1)).all():
@@ -84,9 +89,7 @@ def _gptq_layer(parts: Parts, settings: Settings, is_v1: bool) -> Layer:
                 f"checkpoint_format to {'gptq_v2' if is_v1 else 'gptq'!r} there."
             )
         fields = {"scale": blocks.by_group(scales.read().T), "zero": blocks.by_group(zero.T)}
-        return Contents(
-            streams.reader_of(codes.read().T), packing, fields, blocks.order_by(indices)
-        )
+        return Contents(Columns(read_columns), packing, fields, blocks.order_by(indices))
 
     format = affine(bits, blocks.group_size(), zero_point=True, scale_dtype=scales.dtype)
     return Layer(format, (n, k), read)
@@ -106,12 +109,15 @@ def _awq(settings: Settings, parts: Parts) -> Layer:
     codes = parts.take(".qweight", "I32", (k, words))
     zeros = parts.take(".qzeros", "I32", (blocks.grid[-1], words))
     scales = parts.take(".scales", FLOATS, (blocks.grid[-1], n))
+    format = affine(4, blocks.group_size(), zero_point=True, scale_dtype=scales.dtype)
+    packing = streams.as_stored(format.fields[-1], format.block_size)
+
+    def read_columns(first: int, count: int) -> np.ndarray:
+        return streams.transpose(codes.rows(k)(first, count), _INTERLEAVED, packing)
 
     def read() -> Contents:
         zero = streams.unpack(zeros.read(), _INTERLEAVED, n)
         fields = {"scale": blocks.by_group(scales.read().T), "zero": blocks.by_group(zero.T)}
-        rows = streams.transpose(codes.rows(k), _INTERLEAVED, (k, n))
-        return Contents(rows, Packing.stream(4), fields)
+        return Contents(Columns(read_columns), packing, fields)
 
-    format = affine(4, blocks.group_size(), zero_point=True, scale_dtype=scales.dtype)
     return Layer(format, (n, k), read)

@@ -45,12 +45,27 @@ def for_each_chunk(
     tiles = max(1, _CHUNK_BYTES // (row_bytes * TILE))
     chunks = [(matrix, at) for matrix in range(len(first)) for at in range(0, tiles_for(n), tiles)]
 
-    def run(share: Sequence[tuple[int, int]]) -> None:
-        for matrix, at in share:
-            words = {name: array[matrix, at : at + tiles] for name, array in stored.items()}
-            work(matrix * n + at * TILE, min(tiles * TILE, n - at * TILE), words)
+    def run(matrix: int, at: int) -> None:
+        words = {name: array[matrix, at : at + tiles] for name, array in stored.items()}
+        work(matrix * n + at * TILE, min(tiles * TILE, n - at * TILE), words)
 
-    worthwhile = len(first) * n * row_bytes // (_THREAD_CHUNKS * _CHUNK_BYTES * copies)
+    _in_threads(run, chunks, len(first) * n * row_bytes // copies)
+
+
+def for_each_range(work: Callable[[int, int], None], size: int, unit: int, nbytes: int) -> None:
+    """Calls `work` with the first and how many of `size` things, which have `nbytes` in all."""
+    step = max(1, _CHUNK_BYTES * size // nbytes // unit) * unit
+    _in_threads(work, [(at, min(step, size - at)) for at in range(0, size, step)], nbytes)
+
+
+def _in_threads(
+    work: Callable[[int, int], None], chunks: Sequence[tuple[int, int]], nbytes: int
+) -> None:
+    def run(share: Sequence[tuple[int, int]]) -> None:
+        for chunk in share:
+            work(*chunk)
+
+    worthwhile = nbytes // (_THREAD_CHUNKS * _CHUNK_BYTES)
     threads = max(1, min(worthwhile, len(chunks), _MOST_THREADS, os.cpu_count() or 1))
     size = pl.cdiv(len(chunks), threads)
     shares, helped = [chunks[at : at + size] for at in range(0, len(chunks), size)], []

@@ -9,15 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from jax.experimental import pallas as pl
 
-from qjax._mover import WORD, Route, aligned_empty, move, moved
+from qjax._mover import WORD, Route, aligned_empty, move, move_in_place, moved
 from qjax.formats.field import Field, bits_from
 from qjax.formats.format import Format
 from qjax.formats.qarray import repack
 from qjax.formats.qarray.array import QArray
 from qjax.formats.qarray.convert import from_stored
 from qjax.formats.qarray.fields import parts_of
-from qjax.formats.qarray.layout import TILE, tiles_for
+from qjax.formats.qarray.layout import TILE, tiles_for, words_of_blocks
 from qjax.formats.qarray.repack import RowReader, Stored
+
+_WHOLE_WORDS = 128  # So many columns fill a cache line at four bits, and whole words at any.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,45 +49,71 @@ class Packing:
         return pl.cdiv(pl.cdiv(count, len(self.starts)) * self.span, 32)
 
 
+class Columns(NamedTuple):
+    """Codes of one matrix that a file keeps column by column.
+
+    Attributes:
+      read: given the first column and how many, reads them as `[N, anything]`.
+    """
+
+    read: RowReader
+
+
 class Contents(NamedTuple):
     """What weights `[..., N, K]` are made of. Rows count through all the matrices.
 
     Attributes:
-      codes: reads the rows of the field of that name, as `packing` has them.
+      codes: reads the field of that name, as `packing` has its rows.
       fields: each other field as `[rows, values along K]`, in a type of its own size.
       permutation: the order in which to store the columns. `fields` are for that order.
     """
 
-    codes: RowReader
+    codes: RowReader | Columns
     packing: Packing
     fields: Mapping[str, np.ndarray]
     permutation: np.ndarray | None = None
 
 
 def from_contents(format: Format, shape: Sequence[int], contents: Contents) -> QArray:
-    *leading, n, k = shape
+    (*leading, n, k), size = shape, format.block_size
     stored, parts = repack.empty_words(format, (math.prod(leading), n, k)), parts_of(format)
-    planes, packing, order = tuple(parts.pop("codes")), contents.packing, contents.permutation
-    assert parts.keys() == contents.fields.keys()
-    if order is None:
-        routes = _routes(planes, format.block_size, packing)
-    else:
-        routes = _routes_for(order, planes, format.block_size, packing)
+    (codes, packing, fields, order), planes = contents, tuple(parts.pop("codes"))
+    assert parts.keys() == fields.keys()
+    routes, reorder = _routes(planes, size, packing), {}
+    if order is not None and len(planes) == 1 and packing == Packing.stream(packing.bits):
+        routes = _routes(planes, size, as_stored(planes[0], size))  # Whole words, for now.
+        reorder = {"codes": _reordering(planes[0], size, order, packing)}
+    elif order is not None:
+        reorder = {f.name: _reordering(f, size, order, as_stored(f, size)) for f in planes}
 
-    def fill(first: int, count: int, words: Stored) -> None:
-        move(contents.codes(first, count), [(routes[name], words[name]) for name in routes])
+    def fill_columns(read: RowReader, first: int, count: int) -> None:
+        spans = {f.name: words_of_blocks(f, first // size, pl.cdiv(count, size)) for f in planes}
+        jobs = [(routes[f], stored[f][0, :, s.start : s.start + s.size]) for f, s in spans.items()]
+        move(read(first, count), jobs)
+
+    def fill_rows(first: int, count: int, words: Stored) -> None:
+        if not isinstance(codes, Columns):
+            move(codes(first, count), [(routes[name], words[name]) for name in routes])
+        for name, route in reorder.items():
+            move_in_place(words[name], route)
         for name, (field,) in parts.items():
-            values = contents.fields[name][first : first + count]
+            values = fields[name][first : first + count]
             assert values.itemsize * 8 == field.width
-            in_words = _routes((field,), format.block_size, Packing(field.width, (0,), 32))
+            in_words = _routes((field,), size, Packing(field.width, (0,), 32))
             move(values.view(f"u{values.itemsize}").astype(WORD), [(in_words[name], words[name])])
 
-    repack.for_each_chunk(fill, stored, n, format.row_bytes(k))
+    if isinstance(codes, Columns):
+        work = functools.partial(fill_columns, codes.read)
+        repack.for_each_range(work, k, max(size, _WHOLE_WORDS), n * format.row_bytes(k))
+    is_done = isinstance(codes, Columns) and not reorder
+    widened = sum(values.shape[1] for values in fields.values()) * WORD.itemsize
+    repack.for_each_chunk(fill_rows, stored, n, widened if is_done else format.row_bytes(k))
     return from_stored(format, shape, stored, order)
 
 
-def reader_of(rows: np.ndarray) -> RowReader:
-    return lambda first, count: rows[first : first + count]
+def as_stored(field: Field, block_size: int) -> Packing:
+    """The packing that takes the least work to read into a field."""
+    return Packing(field.width, tuple(field.shifts(block_size).tolist()), 32)
 
 
 def unpack(rows: np.ndarray, packing: Packing, count: int) -> np.ndarray:
@@ -97,50 +125,52 @@ def unpack(rows: np.ndarray, packing: Packing, count: int) -> np.ndarray:
     return moved(rows, route, pl.cdiv(count, 4)).view(np.uint8)[:, :count]
 
 
-def transpose(read: RowReader, packing: Packing, shape: tuple[int, int]) -> RowReader:
-    """Reads the columns of a matrix, as streams. Its own rows are whole words."""
-    (rows, columns), side = shape, 32 // packing.bits
+def transpose(rows: np.ndarray, packing: Packing, into: Packing) -> np.ndarray:
+    """The columns of a matrix from its rows, which are uint8. Both packings span one word."""
+    columns, side = rows.shape[1] * 8 // packing.bits, 32 // packing.bits
+    if missing := -len(rows) % side:
+        rows = np.pad(rows, ((0, missing), (0, 0)))
     # Read as one row, `side` rows make one word of each column.
-    out = aligned_empty((1, tiles_for(words := pl.cdiv(rows, side)), columns, TILE), WORD)
-    route = _transposing(packing, columns)
-
-    def fill(first: int, count: int, part: Stored) -> None:
-        chunk = read(first * side, min(count * side, rows - first * side))
-        if missing := count * side - len(chunk):
-            chunk = np.pad(chunk, ((0, missing), (0, 0)))
-        move(chunk.reshape(count, -1), [(route, part["codes"])])
-
-    repack.for_each_chunk(fill, {"codes": out}, words, columns * WORD.itemsize)
-    runs = out[0].view(f"V{TILE * WORD.itemsize}")[..., 0].T  # Copied far faster than short loops.
-    return lambda first, count: runs[first : first + count].copy().view(np.uint8)
+    out = aligned_empty((tiles_for(len(rows) // side), columns, TILE), WORD)
+    move(rows.reshape(len(rows) // side, -1), [(_transposing(packing, into, columns), out)])
+    runs = out.view(f"V{TILE * WORD.itemsize}")[..., 0]  # Copied far faster than short loops.
+    return runs.T.copy().view(np.uint8)
 
 
 @functools.lru_cache(16)
-def _transposing(packing: Packing, columns: int) -> Route:
+def _transposing(packing: Packing, into: Packing, columns: int) -> Route:
     side, row_bits = 32 // packing.bits, columns * packing.bits
     column, row = np.divmod(np.arange(side * side), side)
-    origins = bits_from(row * row_bits + packing.positions(column), packing.bits)
-    return Route.of(np.stack([origins.ravel(), np.arange(origins.size)]), side, 1)
+    bits = row * row_bits + packing.positions(column), 32 * column + into.positions(row)
+    return Route.of(np.stack(bits), side, 1, width=packing.bits)
 
 
 @functools.cache
 def _routes(planes: tuple[Field, ...], block_size: int, packing: Packing) -> dict[str, Route]:
-    period = math.lcm(planes[0].count, len(packing.starts))
-    return _routes_for(np.arange(period), planes, block_size, packing)
-
-
-def _routes_for(
-    order: np.ndarray, planes: Sequence[Field], block_size: int, packing: Packing
-) -> dict[str, Route]:
     """For the fields that hold the values' bits, from the lowest up."""
-    starts, routes, lowest = packing.positions(order), {}, 0
+    period = math.lcm(planes[0].count, len(packing.starts))
+    starts, routes, lowest = packing.positions(np.arange(period)), {}, 0
     for field in planes:
-        words = pl.cdiv(len(order), field.count) * field.words
-        places = 32 * np.arange(words)[:, np.newaxis] + field.shifts(block_size)
-        bits = [bits_from(a, field.width) for a in (starts + lowest, places.ravel()[: len(order)])]
+        words = period // field.count * field.words
+        bits = [
+            bits_from(a, field.width) for a in (starts + lowest, _places(field, block_size, words))
+        ]
         lowest += field.width
         flips = (packing.signed and lowest == packing.bits) * repack.sign_bits(field, block_size)
-        advance = packing.words_for(len(order))
-        routes[field.name] = Route.of(np.reshape(bits, (2, -1)), words, advance, flips)
+        routes[field.name] = Route.of(
+            np.reshape(bits, (2, -1)), words, packing.words_for(period), flips
+        )
     assert lowest == packing.bits
     return routes
+
+
+def _reordering(field: Field, block_size: int, order: np.ndarray, packing: Packing) -> Route:
+    words = pl.cdiv(len(order), block_size) * field.words
+    places = _places(field, block_size, words)
+    origins = packing.positions(np.concatenate([order, np.arange(len(order), len(places))]))
+    return Route.of(np.stack([origins, places]), words, words, width=field.width)
+
+
+def _places(field: Field, block_size: int, words: int) -> np.ndarray:
+    """Where each value starts in the first stored words of a row."""
+    return (32 * np.arange(words)[:, np.newaxis] + field.shifts(block_size)).ravel()
