@@ -1,10 +1,10 @@
-"""qjax's CPU kernels beside ggml's, built for the same CPU, in one process and taking turns.
+"""qjax's CPU kernels beside its peers', built for the same CPU, in one process and taking turns.
 
-    GGML_LIB=.../llama_cpp/lib python -m benchmarks.matmul [--suite=...] [--formats=q4_0,q4_k]
+    GGML_LIB=... IK_LIB=... python -m benchmarks.matmul [--suite=...] [--formats=q4_0,q4_k]
 
 Suites:
-  formats  int8 activations, every format, against the better of ggml's plain and repacked weights
-  small    a chain of small matrices within one jit, against the same chain in ggml
+  formats  int8 activations, every format, against the best of the peers that are installed
+  small    a chain of small matrices within one jit, against the same chain in the peers
   float    float activations, against dense float32 `jnp.matmul`
   first    the time of a first call, which compiles
   rows     time against M, and against the size of the weights
@@ -23,7 +23,7 @@ from absl import app, flags, logging
 from jax.experimental import pallas as pl
 
 import qjax
-from benchmarks import ggml
+from benchmarks import ggml, peers
 from benchmarks.racing import THREADS, check, in_sequence, normal, race, table
 from qjax._tuning.timing import copies_to_outgrow_cache, format_seconds, take_turns
 from qjax.formats import registry
@@ -97,18 +97,36 @@ def race_when_quiet(calls):
     raise RuntimeError("The machine stays busy. Stop other work and run this again.")
 
 
-def race_ggml(ours, raws, format, x, expected, *, chain=False, limit=5e-4, **others):
-    """Seconds for "qjax", for "ggml" at its best, and for `others`."""
+def peers_for(raws, format, x, chain):
+    """Each peer that is installed and has the format, by its name and whether it repacks."""
+    for repack in False, True:
+        options = {"threads": THREADS, "repack": repack, "chain": chain}
+        with contextlib.suppress(ggml.NoRepackedKernelError):
+            yield ("ggml", repack), ggml.MulMat(raws, format, x, **options)
+        if peers.ik_reads(format):
+            yield ("ik", repack), peers.IkMulMat(raws, format, x, **options)
+    if format == "q4_0" and not chain and peers.has_onnx_runtime():
+        w = qjax.from_bytes(raws[0], format, shape=(len(raws[0]), x.shape[1]))
+        fields = jax.device_get(qjax.to_fields(w))
+        fields["scale"] = fields.pop("d")
+        yield ("ORT", True), peers.OnnxMatMul(fields, len(raws), x, threads=THREADS, int8=True)
+
+
+def race_peers(ours, raws, format, x, expected, *, chain=False, limit=5e-4, **others):
+    """Seconds for "qjax", for "ggml" at its best and for `others`; and the best peer's."""
     with contextlib.ExitStack() as stack:
-        peers = {}
-        for repack in False, True:
-            with contextlib.suppress(ggml.NoRepackedKernelError):
-                graph = ggml.MulMat(raws, format, x, threads=THREADS, repack=repack, chain=chain)
-                peers[repack] = stack.enter_context(graph)
-                graph()
-                check(graph.result(), expected, limit)
-        seconds = race_when_quiet({"qjax": ours, **peers, **others})
-    return seconds | {"ggml": min(seconds[repack] for repack in peers)}
+        rivals = {}
+        for name, peer in peers_for(raws, format, x, chain):
+            stack.callback(peer.close)
+            peer()
+            if (error := qjax.testing.nmse(peer.result(), expected)) <= limit:
+                rivals[name] = peer
+            else:
+                logging.warning(f"{name} is left out for {format}: its NMSE is {error:.1e}.")
+        seconds = race_when_quiet({"qjax": ours, **rivals, **others})
+    best = min(rivals, key=seconds.get)
+    seconds["ggml"] = min(seconds[name] for name in rivals if name[0] == "ggml")
+    return seconds, (best[0], seconds[best])
 
 
 @functools.cache
@@ -136,7 +154,7 @@ def reading():
 
 
 def measure_format(weights, m):
-    """Speed relative to ggml, and what is printed beside it."""
+    """Speed relative to the best peer, and what is printed beside it."""
     # Many rows of x keep the CPU busy enough that it does not matter where the weights are.
     count = copies_to_outgrow_cache(weights.raw.nbytes) if m <= 8 else 1
     x = normal(m, weights.k)
@@ -145,14 +163,15 @@ def measure_format(weights, m):
     check(ours(), expected, 1e-4)
     read, read_bytes = reading()
     others = {"read": read} if m == 1 else {}
-    seconds = race_ggml(ours, [weights.raw] * count, weights.format, x, expected, **others)
+    raws = [weights.raw] * count
+    seconds, (peer, best) = race_peers(ours, raws, weights.format, x, expected, **others)
     each = seconds["qjax"] / count
     if m == 1:
         rate = weights.qarray.nbytes / each
         note = f"{rate / 1e9:.0f} GB/s, {rate * seconds['read'] / read_bytes:.0%}"
     else:
         note = f"{2 * m * weights.n * weights.k / each / 1e9:.0f} GOP/s"
-    return seconds["ggml"] / seconds["qjax"], note
+    return best / seconds["qjax"], f"{peer}; {note}"
 
 
 def formats():
@@ -183,13 +202,13 @@ def plot(ratios, rows):
         axes.bar(places, heights, 0.8 / len(rows), label=f"M={m}")
     axes.axhline(1, color="black", linewidth=1)
     axes.set_xticks(range(len(_FORMATS.value)), _FORMATS.value, rotation=60)
-    axes.set(ylabel="speed relative to ggml", title=f"int8 activations, {shape}")
+    axes.set(ylabel="speed relative to the best peer", title=f"int8 activations, {shape}")
     axes.legend()
     figure.savefig(_PLOT.value, dpi=90)
 
 
 def small():
-    add_row = table("chain of 64, M=1", "format", "a product", "speed / ggml")
+    add_row = table("chain of 64, M=1", "format", "a product", "speed / ggml", "speed / best")
     chains = {"576x576": [(576, 576)], "1536x576, 576x1536": [(1536, 576), (576, 1536)]}
     for (name, shapes), format in itertools.product(chains.items(), ("q4_0", "q5_0", "q8_0")):
         links = [Weights(format, n, k) for n, k in shapes] * (64 // len(shapes))
@@ -200,9 +219,10 @@ def small():
         limit = 1e-4 * len(links) * 4  # Each link adds its rounding error, and amplifies the rest.
         check(ours(), expected, limit)
         raws = [link.raw for link in links]
-        seconds = race_ggml(ours, raws, format, x, expected, chain=True, limit=limit)
+        seconds, (peer, best) = race_peers(ours, raws, format, x, expected, chain=True, limit=limit)
         each = format_seconds(seconds["qjax"] / len(links))
-        add_row(name, format, each, f"{seconds['ggml'] / seconds['qjax']:.2f}x")
+        ratios = [f"{theirs / seconds['qjax']:.2f}x" for theirs in (seconds["ggml"], best)]
+        add_row(name, format, each, ratios[0], f"{ratios[1]} ({peer})")
 
 
 def floats():

@@ -11,7 +11,7 @@ import qjax
 from qjax._tuning.timing import take_turns
 from qjax.lowering.cpu.machine import cores
 
-_ROUNDS = flags.DEFINE_integer("rounds", 5, "Turns that each rival takes.")
+_ROUNDS = flags.DEFINE_integer("rounds", 3, "Turns that each rival takes.")
 
 THREADS = cores()
 

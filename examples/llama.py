@@ -25,6 +25,7 @@ import qjax
 
 CHUNK = 256  # The most tokens of a prompt that are fed at once.
 BURST = 8  # Tokens generated in one call, which spreads the cost of passing it all the weights.
+FUSED = 1 << 23  # The most weights that are joined. With more, the copy costs more than it saves.
 BLOCK = 64  # Positions of the cache that attention reads at once.
 
 
@@ -127,8 +128,9 @@ def fuse(matrices: list[Matrix]) -> list[Matrix]:
     fused = []
     for format, group in itertools.groupby(matrices, lambda w: qjax.is_qarray(w) and w.format):
         run = list(group)
-        with contextlib.suppress(ValueError):  # Their columns may be in different orders.
-            run = [qjax.concatenate(run)] if format and len(run) > 1 else run
+        if format and len(run) > 1 and sum(w.size for w in run) <= FUSED:
+            with contextlib.suppress(ValueError):  # Their columns may be in different orders.
+                run = [qjax.concatenate(run)]
         fused += run
     return fused
 

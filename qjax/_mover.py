@@ -90,7 +90,9 @@ def move(rows: np.ndarray, jobs: Jobs) -> None:
         padded = np.zeros((tiles * LANES, width), rows.dtype, "F" if by_columns else "C")
         padded[: len(rows), : rows.shape[1]] = rows[:, :width]
         rows = padded
-    _run(rows, rows.strides[0], rows.strides[1] if by_columns else WORD.itemsize, tiles, words, jobs)
+    _run(
+        rows, rows.strides[0], rows.strides[1] if by_columns else WORD.itemsize, tiles, words, jobs
+    )
 
 
 def move_in_place(tiles: np.ndarray, route: Route) -> None:

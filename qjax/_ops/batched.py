@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax._ops.call import Call
+from qjax._ops.call import Call, times
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.mesh import Placement, placement_of
 from qjax.formats.qarray.permutation import permute, unpermute
@@ -30,10 +30,10 @@ def batched_product(call: Call, x: jax.Array, w: QArray) -> jax.Array:
         if call.transposed:
             return unpermute(batched_product(call, x, w), orders)
         return batched_product(call, permute(x, orders), w)
-    x = call.prepare(x)
+    x, factor = call.prepare(x)
     if placement := placement_of(w, x):
-        return _over_mesh(call, x, w, placement)
-    return _packed(call, x, w)
+        return times(_over_mesh(call, x, w, placement), factor)
+    return times(_packed(call, x, w), factor)
 
 
 def _outer_shapes(x: jax.Array, w: QArray) -> tuple[tuple[int, ...], tuple[int, ...]]:

@@ -37,14 +37,15 @@ class Call:
     def transpose(self) -> "Call":
         """The call that sums over the weights' rows. No block spans those, so none rounds x."""
         assert self.request is not None
-        request = dataclasses.replace(self.request, transposed=True, int8=False)
+        request = dataclasses.replace(self.request, transposed=True, int8=False, in_bytes=False)
         return dataclasses.replace(self, request=request)
 
-    def prepare(self, x: jax.Array) -> jax.Array:
-        """x as the kernels take it."""
+    def prepare(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """x as the kernels take it, and any factor that each row of the result then lacks."""
         if self.activations in FORMULAS:
             return round_activations(self.activations, x.astype(jnp.float32))
-        return x if self.request is None or x.dtype in _KERNEL_DTYPES else x.astype(jnp.float32)
+        is_fit = self.request is None or x.dtype in _KERNEL_DTYPES
+        return x if is_fit else x.astype(jnp.float32), None
 
     def multiply(self, x: jax.Array, w: QArray, ids: Any) -> jax.Array:
         """`[G, M, N]` from x `[G, M, K]`, by the stored matrices that `ids` `[G]` name.
@@ -66,6 +67,11 @@ class Call:
         axes = "k,...nk->...n" if x.ndim == 1 else "...mk,...nk->...mn"
         with jax.numpy_rank_promotion("allow"):
             return jnp.einsum(axes, x, w, precision=self.precision, preferred_element_type=wide)
+
+
+def times(y: jax.Array, factor: jax.Array | None) -> jax.Array:
+    """A product with the factor that `Call.prepare` took out."""
+    return y if factor is None else y * lax.broadcast_to_rank(factor.astype(y.dtype), y.ndim)
 
 
 def static_options(
@@ -107,6 +113,7 @@ def resolve(x: Any, w: Any, options: tuple[Any, ...]) -> Call:
     request = Request(
         format=w.format,
         int8=activations == "int8",
+        in_bytes=activations in FORMULAS,
         precise=_is_precise(precision),
         backend=backend or defaults.backend,
         config=config,

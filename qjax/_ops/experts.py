@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options
+from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options, times
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.indices import as_indices, positions
 from qjax.formats.qarray.layout import gathered
@@ -69,7 +69,7 @@ def _gather_qmatmul(
             "gather_qmatmul takes x [T, K] or [T, U, K], experts [E, N, K] and ids [T, U], not "
             f"{x.shape}, {experts.shape} and {ids.shape}."
         )
-    x, ids = call.prepare(x), positions(ids, len(experts))
+    (x, factor), ids = call.prepare(x), positions(ids, len(experts))
     if isinstance(experts, QArray):
         experts = single_view(as_stack(experts))
         if is_permuted(experts):
@@ -82,6 +82,7 @@ def _gather_qmatmul(
         y = _over_mesh(call, x, experts, ids, placement)
     else:
         y = _routed(call, x, experts, ids, len(experts))
+    y = times(y, factor if factor is None or factor.ndim == 3 else factor[:, np.newaxis])
     return jnp.where(ids[..., np.newaxis] >= 0, y, jnp.nan).astype(call.dtype)
 
 

@@ -31,6 +31,7 @@ class Request:
 
     format: Format
     int8: bool = False
+    in_bytes: bool = False
     precise: bool = False
     transposed: bool = False
     backend: str | None = None
@@ -70,6 +71,7 @@ def problem_of(request: Request, x: Any, words: Sequence[Any]) -> Problem:
         k=k,
         dtype=x.dtype,
         int8=request.int8,
+        in_bytes=request.in_bytes,
         precise=request.precise,
         transposed=request.transposed,
     )
@@ -121,12 +123,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -
     y = product(*primals, request=request)
     if request.int8:  # Straight through the rounding, and so by another kernel than config's.
         request = dataclasses.replace(request, int8=False, config=None)
+    request = dataclasses.replace(request, in_bytes=False)
     return y, product(ad.instantiate_zeros(tangents[0]), *primals[1:], request=request)
 
 
 def _transpose(dy: Any, x: Any, *weights: jax.Array, request: Request) -> list[Any]:
     request = dataclasses.replace(
-        request, int8=False, transposed=not request.transposed, config=None
+        request, int8=False, in_bytes=False, transposed=not request.transposed, config=None
     )
     dx = None if type(dy) is ad.Zero else product(dy, *weights, request=request)
     return [dx if dx is None else dx.astype(x.aval.dtype), *(None for _ in weights)]

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax._ops.batched import batched_product
-from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options
+from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options, times
 from qjax._ops.contract import contract
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.axes import is_as_stored
@@ -59,7 +59,8 @@ def _qmatmul(
     check_matrices(x, w)
     _check_batch(x.shape, w.shape)
     if not isinstance(w, QArray):
-        y = call.multiply_dense(call.prepare(x), w)
+        x, factor = call.prepare(x)
+        y = times(call.multiply_dense(x, w), factor)
     else:
         y = batched_product(call, x, w) if is_as_stored(w) else _by_view(call, x, w)
     return (y if bias is None else _add_bias(y, bias)).astype(call.dtype)

@@ -1,4 +1,4 @@
-"""The asymmetric activation modes, as the float32 values that their codes stand for.
+"""The asymmetric activation modes: x as whole numbers, and the scale that they share.
 
 Their formulas fix every rounding, so each product and quotient is kept from XLA's rewrites.
 """
@@ -8,6 +8,8 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from qjax.pallas.activations import power_of_two_in
 
 _HALF_AWAY = lax.RoundingMethod.AWAY_FROM_ZERO
 _HALF_EVEN = lax.RoundingMethod.TO_NEAREST_EVEN
@@ -34,22 +36,22 @@ def _range(x: jax.Array, axis: int | None) -> tuple[jax.Array, jax.Array, jax.Ar
     return low, high, jnp.where(jnp.isfinite(x).all(axis, keepdims=True), half, jnp.nan)
 
 
-def _int8_row(x: jax.Array) -> jax.Array:
+def _int8_row(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     low, high, half_range = _range(x, axis=-1)
     scale = jnp.where(half_range < _SMALLEST_RANGE, 1, _divide(255 / 2, half_range))
     low, high = _rounded(low * scale), _rounded(high * scale)
     zero = jnp.where(_rounded(low - 128) + _rounded(high + 127) > 0, -128 - low, 127 - high)
     zero = lax.round(jnp.clip(zero, -128, 127), _HALF_EVEN)
     codes = jnp.clip(lax.round(_rounded(x * scale), _HALF_AWAY) + zero, -128, 127)
-    return _divide(codes - zero, scale)
+    return codes - zero, _divide(1, scale)
 
 
-def _uint8_tensor(x: jax.Array) -> jax.Array:
+def _uint8_tensor(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     low, _, half_range = _range(x, axis=None)
     scale = jnp.where(half_range < _SMALLEST_RANGE, 1, _divide(half_range, 255 / 2))
     zero = jnp.clip(lax.round(_divide(-low, scale), _HALF_EVEN), 0, 255)
     codes = jnp.clip(lax.round(_divide(x, scale), _HALF_EVEN) + zero, 0, 255)
-    return (codes - zero) * scale
+    return codes - zero, scale
 
 
 FORMULAS = {"int8_row": _int8_row, "uint8_tensor": _uint8_tensor}
@@ -62,13 +64,20 @@ def check_activations(mode: str | None) -> None:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def round_activations(mode: str, x: jax.Array) -> jax.Array:
-    """What float32 `x` stands for in one of `FORMULAS`. Derivatives pass straight through."""
-    return FORMULAS[mode](x)
+def round_activations(mode: str, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """What float32 `x` stands for in one of `FORMULAS`, as two factors.
+
+    The first is as `Problem.in_bytes` has it. The second is from 1 to 2, and one for all of a row.
+    Derivatives pass straight through.
+    """
+    whole, scale = FORMULAS[mode](x)
+    unit = power_of_two_in(scale)
+    return whole * unit, scale / unit
 
 
 @round_activations.defjvp
 def _straight_through(
     mode: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    return round_activations(mode, *primals), tangents[0]
+) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+    rounded, factor = round_activations(mode, *primals)
+    return (rounded, factor), (tangents[0] / factor, jnp.zeros_like(factor))

@@ -48,7 +48,9 @@ class Workload:
 
         width = n if problem.transposed else k
         self._rows = np.random.default_rng(0).standard_normal((_X_PERIOD, width), np.float32)
-        self._rows = self._rows.astype(problem.dtype)
+        self._rows = (np.rint(self._rows * 16) if problem.in_bytes else self._rows).astype(
+            problem.dtype
+        )
         self._x = jax.device_put(np.resize(self._rows, (groups, m, width)))
 
         used = min(problem.matrices, groups)

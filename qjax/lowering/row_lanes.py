@@ -15,7 +15,8 @@ from qjax.formats.qarray.layout import TILE
 from qjax.lowering.backend import check_multiple, with_defaults
 from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Config, Problem
-from qjax.pallas.steps import ByteStep, step_for
+from qjax.pallas.shifted_step import step_of
+from qjax.pallas.steps import ByteStep
 
 _SUBGROUP_SIZES = (4, 8, 16, 32, 64)
 _MOST_TILE_ROWS = 16  # Tiles are straight-line code, so larger ones only take long to compile.
@@ -31,15 +32,20 @@ _LONGEST_FLOAT_STEP = {16: 768, 32: 1536}
 
 
 class Registers(NamedTuple):
-    """A CPU's vector registers, from which the default tiles follow."""
+    """A CPU's vector registers, from which the default tiles follow.
+
+    Attributes:
+      in_words: its byte products are summed in int32 at once.
+    """
 
     lanes: int
     number: int
+    in_words: bool = False
 
 
 def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tuple[int, int]:
     """The rows of x and of w in a tile of sums."""
-    m, block_size = problem.m, problem.format.block_size
+    m, block_size = problem.m, step_of(problem).format.block_size
     # Integer sums share the registers with their float totals, and float sums only with operands.
     sums = registers.number // 2 if in_bytes else registers.number - 4
     lanes = max(TILE, 2 * registers.lanes)
@@ -59,8 +65,9 @@ def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
     if problem.transposed:
         tile_m = registers.lanes * (1 if problem.m <= registers.lanes else 2)
         tile_m = min(tile_m, _MOST_TILE_ROWS)
-        return {"tile_m": tile_m, "subgroup_size": TILE, "block_n": 256, "block_k": 256}
-    in_bytes = isinstance(step_for(problem.format, int8=problem.int8), ByteStep)
+        block_k = 512 if problem.m == 1 else 256
+        return {"tile_m": tile_m, "subgroup_size": TILE, "block_n": 256, "block_k": block_k}
+    in_bytes = isinstance(step_of(problem), ByteStep)
     tile_m, lanes = _default_tile(problem, registers, in_bytes)
     if problem.m <= _FEW_ROWS:
         block_n, block_k = max(lanes, TILE), _SHALLOW_PANEL
@@ -90,7 +97,7 @@ def sizes_for(
         )
     check_multiple(backend, config, "block_n", TILE, "rows are stored in tiles")
     check_multiple(backend, config, "block_k", problem.format.block_size, "the format's block")
-    return config, _tiling_for(problem, config)
+    return config, dataclasses.replace(_tiling_for(problem, config), in_words=registers.in_words)
 
 
 def nearest_divisor(total: int, wish: float) -> int:
@@ -115,7 +122,8 @@ def _tiling_for(problem: Problem, config: Config) -> Tiling:
     lanes = math.gcd(config.subgroup_size, problem.n)
     unit = max(lanes, TILE)
     block_n = unit * nearest_divisor(problem.n // unit, config.block_n / unit)
-    depth = nearest_divisor(problem.blocks, config.block_k / problem.format.block_size)
+    block_size = step_of(problem).format.block_size
+    depth = nearest_divisor(problem.k // block_size, config.block_k / block_size)
     return Tiling(tile_m, lanes, tiles_m, block_n // lanes, pl.cdiv(tiles, tiles_m), depth)
 
 

@@ -19,6 +19,24 @@ def int8_codes(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return codes, peak * (1 / INT8_MAX)
 
 
+def power_of_two_in(x: jax.Array) -> jax.Array:
+    """The largest that is at most float32 `x`. Of a NaN, it is infinity."""
+    exponent = lax.bitcast_convert_type(x, jnp.int32) & 0x7F800000
+    return lax.bitcast_convert_type(exponent, jnp.float32)
+
+
+def byte_codes(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Of x that is `Problem.in_bytes`: int8 codes (as floats), a scale and a shift.
+
+    x is exactly `(codes + shift) * scale`. A NaN ends up in the shift.
+    """
+    low = jnp.minimum(jnp.min(x, axis=-1, keepdims=True), 0)
+    high = jnp.maximum(jnp.max(x, axis=-1, keepdims=True), 0)
+    scale = jnp.maximum(power_of_two_in(high * 0.5 - low * 0.5) * 2.0**-6, 2.0**-126)
+    shift = low * (1 / scale) + 128
+    return x * (1 / scale) - shift, scale, shift
+
+
 def round_to_int8(x: jax.Array, block_size: int) -> jax.Array:
     """The float32 values that x stands for with an int8 scale for each block of the weights."""
     blocks = x.astype(jnp.float32).reshape(*x.shape[:-1], x.shape[-1] // block_size, block_size)

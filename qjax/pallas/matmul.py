@@ -54,6 +54,7 @@ class Tiling:
       splits: programs along K, each with a result of its own.
       threads: None if a program is one thread. With them, `tiles_m` is 1, and the last programs
         may reach past an edge of w. There they read its last weights again, and x is zero.
+      in_words: as in `ByteStep`.
     """
 
     tile_m: int
@@ -64,6 +65,7 @@ class Tiling:
     depth: int
     splits: int = 1
     threads: Threads | None = None
+    in_words: bool = False
 
     @property
     def block_m(self) -> int:

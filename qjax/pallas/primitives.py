@@ -189,13 +189,15 @@ def _plain_byte_dot(*arrays: jax.Array, names: tuple[str, ...], wide: bool, **_:
         sums += lax.expand_dims(offsets, [3]) * (16 if wide else 1)
     if "sub" in operands:
         sums *= lax.expand_dims(operands["sub"], [0])
-    return jnp.sum(sums, axis=2, dtype=jnp.int32)
+    return jnp.sum(sums, axis=2, dtype=jnp.int32).astype(jnp.float32)
 
 
 byte_dot_p = _primitive(
     "qjax_byte_dot",
     _plain_byte_dot,
-    lambda codes, x, *_, **__: codes.update(shape=(*x.shape[:2], codes.shape[-1])),
+    lambda codes, x, *_, **__: codes.update(
+        shape=(*x.shape[:2], codes.shape[-1]), dtype=np.dtype(np.float32)
+    ),
 )
 
 
@@ -207,22 +209,32 @@ def byte_dot(
     *,
     run_length: int,
     wide: bool,
+    short: bool,
+    full: bool,
 ) -> jax.Array:
-    """The exact int32 `sum over groups of sub * ((codes - zero) . x)`, as `[m, scales, rows]`.
+    """`sum over groups of sub * ((codes - zero) . x)`, as float32 `[m, scales, rows]`.
 
     Args:
       codes: words of four unsigned bytes, `[scales, groups, quads, rows]`.
-      x: int8 `[m, scales, groups, quads, 4]`, none of them -128.
+      x: int8 `[m, scales, groups, quads, 4]`, none of them -128 unless `full`.
       offsets: int16 `[m, scales, groups, runs, 2]`: `-zero` times the sum of x over each run of
         quads, apart for their first and their last two places. None if zero is 0. Where a word
         is multiplied at a time, int32 `[m, scales, groups, 1, 1]` instead: the sum of those.
       sub: int32 `[scales, groups, rows]`, or None for ones.
       run_length: quads in a run; few enough that its two sums of products each fit an int16.
       wide: zero is 128, and the bytes are the signed `codes - zero`. Offsets are in units of 16.
+      short: a group's dot fits an int16.
     """
     given = {"codes": codes, "x": x, "offsets": offsets, "sub": sub}
     operands = {name: array for name, array in given.items() if array is not None}
-    return byte_dot_p.bind(*operands.values(), names=(*operands,), run_length=run_length, wide=wide)
+    return byte_dot_p.bind(
+        *operands.values(),
+        names=(*operands,),
+        run_length=run_length,
+        wide=wide,
+        short=short,
+        full=full,
+    )
 
 
 def over_groups(term: jax.Array, dots: jax.Array) -> jax.Array:

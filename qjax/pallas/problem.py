@@ -24,6 +24,8 @@ class Problem:
       k: stored columns, a whole number of blocks.
       dtype: the type of x.
       int8: x is first rounded to int8, as `activations.round_to_int8` defines.
+      in_bytes: each row of x holds whole multiples of a power of two, which with 0 span at most
+        255 of it. A backend may make use of that.
       precise: float32 products are asked for, even where a narrower type is the default.
       transposed: the backward product instead, `y[g] = x[g] @ w[ids[g]]`, from n columns to k.
     """
@@ -36,6 +38,7 @@ class Problem:
     k: int
     dtype: np.dtype[Any]
     int8: bool = False
+    in_bytes: bool = False
     precise: bool = False
     transposed: bool = False
 

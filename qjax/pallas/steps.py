@@ -6,7 +6,7 @@ among all rows of x.
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,14 @@ from qjax.pallas import primitives
 from qjax.pallas.activations import INT8_MAX, int8_codes
 from qjax.pallas.primitives import over_groups
 
+_FEW_ROWS = 4
 _ROUNDER = 1.5 * 2**23  # Adding it to a whole float32 leaves that number in the low 22 bits.
 
 
 class Step(Protocol):
+    @property
+    def format(self) -> Format: ...
+
     def prepare(self, x: jax.Array) -> Any:
         """What the step needs of float32 x, `[m, block_size]`."""
 
@@ -265,6 +269,8 @@ class ByteStep:
     by_nibbles: bool = False
     in_words: bool = False
 
+    _LARGEST_X: ClassVar[int] = INT8_MAX
+
     @property
     def _groups(self) -> int:
         return self.format.block_size // self.format.group_size
@@ -273,12 +279,14 @@ class ByteStep:
     def _run_length(self) -> int:
         """The most quads, up to a group's, whose products still sum within int16."""
         reach = self.levels.reach // 16 if self.levels.wide else self.levels.reach
-        most = (2**15 - 1) // (2 * reach * INT8_MAX)
+        most = (2**15 - 1) // (2 * reach * self._LARGEST_X)
         return min(self.format.group_size // QUAD, 1 << (most.bit_length() - 1))
 
     def prepare(self, x: jax.Array) -> _Activations:
-        m = len(x)
-        whole, scale = int8_codes(in_nibble_order(x) if self.by_nibbles else x)
+        return self._activations(*int8_codes(in_nibble_order(x) if self.by_nibbles else x))
+
+    def _activations(self, whole: jax.Array, scale: jax.Array) -> _Activations:
+        m = len(whole)
         codes = (lax.bitcast_convert_type(whole + _ROUNDER, jnp.int32) << 10) >> 10
         offsets = sums = None
         zero = self.levels.zero // 16 if self.levels.wide else self.levels.zero
@@ -302,28 +310,43 @@ class ByteStep:
         sub = None if sub is None else jnp.broadcast_to(sub, (self._groups, codes.shape[-1]))
         return _Weights(primitives.unrolled(codes), sub, terms.scale, Scales.of(terms).minimum)
 
-    def accumulate(self, total: jax.Array, x: _Activations, w: _Weights) -> jax.Array:
-        m, rows = total.shape
+    def _dots(self, x: _Activations, w: _Weights) -> jax.Array:
+        """`[m, scales, rows]`."""
+        m, rows = len(x.codes), w.codes.shape[-1]
         scales = 1 if w.scale is None else len(w.scale)
         groups = (scales, self._groups // scales)
-        dots = primitives.byte_dot(
+        return primitives.byte_dot(
             w.codes.reshape(*groups, -1, rows),
             x.codes.reshape(m, *groups, -1, QUAD),
             None if x.offsets is None else x.offsets.reshape(m, *groups, -1, x.offsets.shape[-1]),
             None if w.sub is None else w.sub.reshape(*groups, rows),
             run_length=self._run_length,
             wide=self.levels.wide,
-        ).astype(jnp.float32)
+            short=self.format.group_size * self.levels.reach * self._LARGEST_X < 2**15,
+            full=self._LARGEST_X > INT8_MAX,
+        )
+
+    def accumulate(self, total: jax.Array, x: _Activations, w: _Weights) -> jax.Array:
+        dots = self._dots(x, w)
         if w.scale is not None:
             dots *= w.scale[jnp.newaxis]
         total += dots.sum(1) * x.scale
-        return Scales(minimum=w.minimum).apply(total, ones=x.sums, times=over_groups)
+        # As a matrix product, a large tile's sums stay in registers.
+        is_large = w.minimum is not None and len(w.minimum) > 1 and len(total) > _FEW_ROWS
+        times = _over_groups_by_dot if is_large else over_groups
+        return Scales(minimum=w.minimum).apply(total, ones=x.sums, times=times)
 
 
-def step_for(format: Format, *, int8: bool, single_tile: bool = False) -> Step:
+def _over_groups_by_dot(term: jax.Array, sums: jax.Array) -> jax.Array:
+    return lax.dot(sums, term, precision=lax.Precision.HIGHEST)
+
+
+def step_for(
+    format: Format, *, int8: bool, single_tile: bool = False, in_words: bool = False
+) -> Step:
     """The fastest of these steps. With a `single_tile` of x, no decoded weight is used twice."""
     levels = ByteLevels.of(format)
     if levels and int8:
-        return ByteStep(format, levels)
+        return ByteStep(format, levels, in_words=in_words)
     bare = levels or FloatLevels.of(format)
     return LevelStep(format, bare, int8) if bare and single_tile else FloatStep(format, int8)

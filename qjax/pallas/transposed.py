@@ -1,7 +1,8 @@
 """The backward product `x @ w`, in Pallas: the same decode, with the sum over the weight's rows.
 
 A lane still owns a weight row while a panel is decoded. In the product, lanes own rows of x, and
-the panel's weights are broadcast to them.
+the panel's weights are broadcast to them. With few rows of x, a lane keeps its weight row and has
+sums of its own, which are added up at the end.
 """
 
 import functools
@@ -14,8 +15,11 @@ from jax.experimental import pallas as pl
 
 from qjax.formats.qarray.layout import Words
 from qjax.pallas.matmul import Launch, Ref, Tiling, load_block, scratch
+from qjax.pallas.primitives import unrolled
 from qjax.pallas.problem import Problem
 from qjax.pallas.steps import FloatStep
+
+FEW_ROWS = 4
 
 
 def to_lanes(x: jax.Array, tiling: Tiling) -> jax.Array:
@@ -81,4 +85,47 @@ def backward(
             pl.BlockSpec(),
         ],
         out_specs=pl.BlockSpec((None, t.tiles_m, columns, t.tile_m), lambda g, i, j: (g, i, j, 0)),
+    )(words, x, ids)
+
+
+def backward_in_lanes(
+    problem: Problem, tiling: Tiling, launch: Launch, x: jax.Array, ids: jax.Array, words: Words
+) -> jax.Array:
+    """`Problem`'s transposed product for few rows of x, which would leave most lanes idle."""
+    format, t = problem.format, tiling
+    step, size = FloatStep(format), format.block_size
+
+    def kernel(word_refs: Mapping[str, Ref], x_ref: Ref, ids_ref: Ref, y_ref: Ref) -> None:
+        matrix = ids_ref[pl.program_id(0)]
+        first_block = pl.program_id(1) * t.depth
+
+        def run(sums: Ref) -> None:
+            refs = {name: ref.at[lax.max(matrix, jnp.int32(0))] for name, ref in word_refs.items()}
+            sums[...] = jnp.zeros(sums.shape, jnp.float32)
+
+            @pl.loop(0, problem.n // t.lanes)
+            def _(subgroup: jax.Array) -> None:
+                @pl.loop(0, t.depth)
+                def _(block: jax.Array) -> None:
+                    row = subgroup * t.lanes
+                    w = step.decode(load_block(format, refs, row, t.lanes, first_block + block))
+                    terms = w[:, jnp.newaxis] * x_ref[:, pl.ds(row, t.lanes)][jnp.newaxis]
+                    jax.ref.addupdate(sums, block, unrolled(terms))
+
+            y_ref[...] = lax.collapse(sums[...], 0, 2).sum(-1)
+
+        pl.when(matrix >= 0)(
+            lambda: pl.run_scoped(run, scratch((t.depth, size, problem.m, t.lanes)))
+        )
+
+    return launch(
+        kernel,
+        jax.ShapeDtypeStruct((problem.groups, problem.k, problem.m), jnp.float32),
+        grid=(problem.groups, problem.blocks // t.depth),
+        in_specs=[
+            dict.fromkeys(words, pl.BlockSpec()),
+            pl.BlockSpec((None, problem.m, problem.n), lambda g, j: (g, 0, 0)),
+            pl.BlockSpec(),
+        ],
+        out_specs=pl.BlockSpec((None, t.depth * size, problem.m), lambda g, j: (g, j, 0)),
     )(words, x, ids)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from qjax.lowering.compiler.arrays import Array, Buffer, Context
 from qjax.lowering.compiler.index import Index
@@ -105,6 +104,16 @@ def _terms_by_magnitudes(dot: _ByteDot, group: Index) -> Terms:
         yield (row, start), _widened(dot, group, start, _pairs(ctx, magnitudes, x))
 
 
+def _terms_by_halves(dot: _ByteDot, group: Index) -> Terms:
+    """Widens both to int16, since -128 cannot change its sign."""
+    b, target = dot.ctx.builder, dot.ctx.target
+    assert target.pair_sum and not dot.has_sub
+    for quad, shift, (row, start) in itertools.product(range(dot.quads), (8, 0), dot.cells):
+        words = dot.codes(group, quad, start), dot.x(row, group, quad)
+        halves = (b.binary("ashr", b.binary("shl", b.as_integers(w, 16), shift), 8) for w in words)
+        yield (row, start), b.call(target.pair_sum, words[0], *halves)
+
+
 def _portable_quad_dot(b: Builder, total: Vector, codes: Vector, x: Vector) -> Vector:
     for place in range(4):
         code = b.binary("and", b.binary("lshr", codes, 8 * place), 0xFF)
@@ -146,31 +155,61 @@ def _terms_by_quads(dot: _ByteDot, group: Index, run_length: int, wide: bool) ->
     for quad, (row, start) in itertools.product(range(dot.quads), dot.cells):
         codes, x = dot.codes(group, quad, start), dot.x(row, group, quad)
         sums[row, start] = quad_dot(sums[row, start], codes, x)
-    for cell, total in sums.items():
-        yield cell, b.binary("mul", total, dot.sub(group, cell[1])) if dot.has_sub else total
+    yield from sums.items()
+
+
+def _add_scaled(ctx: Context, total: Vector, term: Vector, sub: Vector) -> Vector:
+    """`total + term * sub`. Where there is a `pair_add`, multiplying int32s is the slowest way."""
+    b = ctx.builder
+    if total.element == "float":
+        term, sub = (b.cast("sitofp", factor, "float") for factor in (term, sub))
+        return b.intrinsic("fma", term, sub, total)
+    if pair_add := ctx.target.pair_add:
+        halves = (b.as_integers(factor, 16) for factor in (term, b.binary("and", sub, 0xFFFF)))
+        return b.call(pair_add, total, total, *halves)
+    return b.binary("add", total, b.binary("mul", term, sub))
 
 
 @rule(primitives.byte_dot_p)
 def _byte_dot(
-    site: Site, *operands: Array, names: tuple[str, ...], run_length: int, wide: bool, **_: Any
+    site: Site,
+    *operands: Array,
+    names: tuple[str, ...],
+    run_length: int,
+    wide: bool,
+    short: bool,
+    full: bool,
 ) -> Array:
     ctx, b = site.ctx, site.builder
     named = dict(zip(names, operands, strict=True))
+    by_quads = ctx.target.quad_dot or not ctx.target.pair_dot
+    scales_sums = by_quads and "sub" in named
+    zero = splat(
+        0, "float" if scales_sums and ctx.target.pair_add and not short else "i32", ctx.target.lanes
+    )
 
     def terms(dot: _ByteDot, group: Index) -> Terms:
-        if ctx.target.quad_dot or not ctx.target.pair_dot:
+        if by_quads:
             return _terms_by_quads(dot, group, run_length, wide)
-        return _terms_by_magnitudes(dot, group) if wide else _terms_by_runs(dot, group, run_length)
+        if not wide:
+            return _terms_by_runs(dot, group, run_length)
+        return _terms_by_halves(dot, group) if full else _terms_by_magnitudes(dot, group)
 
     result = Buffer.allocate(ctx, site.shape, site.dtype)
     for scale in range(site.shape[1]):
         dot = _ByteDot(ctx, named, scale)
-        totals = {cell: Variable(b, splat(0, "i32", ctx.target.lanes)) for cell in dot.cells}
+        totals = {cell: Variable(b, zero) for cell in dot.cells}
         # Codes that are already decoded need no constant shifts, and a short loop runs faster.
         unroll = max(1, _LOOP_QUADS // dot.quads) if named["codes"].in_memory else dot.groups
         for group in machine_loop(b, dot.groups, unroll):
             for cell, term in terms(dot, group):
-                totals[cell].set(ctx.pin(b.binary("add", totals[cell].get(), term)))
-        for (row, start), total in totals.items():
-            result.store((row, scale, start), b.resize(total.get(), dot.width(start)))
+                if scales_sums:
+                    total = _add_scaled(ctx, totals[cell].get(), term, dot.sub(group, cell[1]))
+                else:
+                    total = b.binary("add", totals[cell].get(), term)
+                totals[cell].set(ctx.pin(total))
+        for row, start in dot.cells:
+            total = b.resize(totals[row, start].get(), dot.width(start))
+            total = total if total.element == "float" else b.cast("sitofp", total, "float")
+            result.store((row, scale, start), total)
     return result.read()

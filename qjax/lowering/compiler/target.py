@@ -67,6 +67,7 @@ class Target:
       quad_dot: adds to each int32 the dot product of four codes and four signed bytes.
       pair_dot: the int16 dot products of two unsigned bytes and two signed ones.
       pair_sum: the int32 dot products of two int16s and two others.
+      pair_add: adds a `pair_sum` to each int32.
       byte_sign: negates each byte where another is negative.
       byte_lookup: replaces each byte by an entry of a 16-byte table.
       float_lookup: replaces each word by the one of 16 floats that its low four bits name.
@@ -90,6 +91,7 @@ class Target:
     quad_dot: str | None = None
     pair_dot: str | None = None
     pair_sum: str | None = None
+    pair_add: str | None = None
     byte_sign: str | None = None
     byte_lookup: str | None = None
     float_lookup: str | None = None

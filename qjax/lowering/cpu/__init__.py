@@ -44,7 +44,7 @@ def describe_target() -> str:
 
 
 def registers_of(target: Target) -> row_lanes.Registers:
-    return row_lanes.Registers(target.lanes, target.registers)
+    return row_lanes.Registers(target.lanes, target.registers, in_words=bool(target.quad_dot))
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:

@@ -1,8 +1,11 @@
-"""Machine code kept beside JAX's persistent compilation cache, which cannot hold it itself."""
+"""Kernels kept beside JAX's persistent compilation cache, which cannot hold them itself."""
 
+import functools
 import hashlib
 import os
 import warnings
+from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 
 import jax
@@ -15,19 +18,32 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def object_code(machine: Machine, ir: str) -> bytes:
-    """`machine.object_code(ir)`, kept on disk if JAX's cache is on, and in a local folder."""
+    return kept(lambda: f"{llvmlite.__version__} {machine} {ir}", lambda: machine.object_code(ir))
+
+
+@functools.cache
+def sources() -> str:
+    """Stands for all the code that has a say in a kernel's IR."""
+    digest = hashlib.sha256(f"{jax.__version__} {metadata.version('gguf')}".encode())
+    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def kept(describe: Callable[[], str], make: Callable[[], bytes]) -> bytes:
+    """`make()`, kept on disk under a description if JAX's cache is on, and in a local folder."""
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"]
     if not (folder and settings["jax_enable_compilation_cache"]) or "://" in str(folder):
-        return machine.object_code(ir)
-    key = hashlib.sha256(f"{llvmlite.__version__} {machine} {ir}".encode()).hexdigest()
+        return make()
+    key = hashlib.sha256(describe().encode()).hexdigest()
     path = Path(folder, "qjax", key)
     if os.access(path, os.R_OK):
-        kept = path.read_bytes()
-        code = kept[_CHECKSUM_BYTES:]
-        if hashlib.sha256(code).digest() == kept[:_CHECKSUM_BYTES]:  # Damaged code would crash.
+        stored = path.read_bytes()
+        code = stored[_CHECKSUM_BYTES:]
+        if hashlib.sha256(code).digest() == stored[:_CHECKSUM_BYTES]:  # Damaged code would crash.
             return code
-    code = machine.object_code(ir)
+    code = make()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

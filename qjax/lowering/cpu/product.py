@@ -10,12 +10,14 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Jaxpr
 
 from qjax import _compat
+from qjax.formats import registry
 from qjax.formats.format import Format
 from qjax.formats.qarray.layout import TILE, word_types
 from qjax.lowering import decodes
 from qjax.lowering.compiler.machine import dump_folder
 from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, program
+from qjax.lowering.cpu.object_cache import kept, sources
 from qjax.pallas import unpack
 from qjax.pallas.in_loops import Kernels, Runner
 from qjax.pallas.matmul import Tiling
@@ -31,16 +33,22 @@ _programs: dict[tuple[Problem, Tiling, int, Target], program.Loaded] = {}
 def runner(problem: Problem, tiling: Tiling, threads: int, target: Target) -> Runner:
     """Compiles the product's kernels, the first time that they are asked for, and calls them."""
 
+    key = problem, tiling, threads, target
+
+    def build(kernels: Kernels, operands: Any) -> bytes:
+        types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
+        with jax.enable_x64(False):
+            traced = jax.make_jaxpr(functools.partial(kernels, pl.pallas_call))(*types)
+            jaxpr = _compat.in_plain_primitives(traced).jaxpr
+        with decodes.blaming_jax(problem.format):
+            return program.build(_stages(problem, tiling, jaxpr), threads, target).to_bytes()
+
     def run(kernels: Kernels, *operands: Any) -> jax.Array:
-        if (key := (problem, tiling, threads, target)) not in _programs or dump_folder():
-            types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
-            with jax.enable_x64(False):
-                traced = jax.make_jaxpr(functools.partial(kernels, pl.pallas_call))(*types)
-                jaxpr = _compat.in_plain_primitives(traced).jaxpr
-            with decodes.blaming_jax(problem.format):
-                _programs[key] = program.build(
-                    _stages(problem, tiling, jaxpr), threads, target
-                ).load()
+        if key not in _programs or dump_folder():
+            make = functools.partial(build, kernels, operands)
+            is_known = registry.is_built_in(problem.format)  # Another's name may outlive its code.
+            data = kept(lambda: f"{sources()} {key}", make) if is_known else make()
+            _programs[key] = program.Program.from_bytes(data).load()
         return _programs[key](*jax.tree.leaves(operands))[-1]
 
     return run
@@ -60,11 +68,10 @@ def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr) -> list[program.Stag
     slots: dict[Any, int] = dict(zip([*jaxpr.invars, *results], itertools.count()))
     # The weights are the first inputs of the last kernel, in the order of their names.
     fields = sorted(problem.format.fields, key=lambda field: field.name)
+    # The sum over rows goes on to the next tile, where the product goes on along its own.
+    ahead = problem.k if problem.transposed else _PREFETCH_WEIGHTS
     prefetch = {
-        number: max(
-            64,
-            _PREFETCH_WEIGHTS * TILE * field.count * field.bits // 8 // problem.format.block_size,
-        )
+        number: max(64, ahead * TILE * field.count * field.bits // 8 // problem.format.block_size)
         for number, field in enumerate(fields)
         if not field.per_row
     }

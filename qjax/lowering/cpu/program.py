@@ -1,6 +1,7 @@
 """A sequence of `pallas_call`s as one XLA custom call."""
 
 import dataclasses
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,6 +38,14 @@ class Program:
 
     ir: str
     results: tuple[jax.ShapeDtypeStruct, ...]
+
+    def to_bytes(self) -> bytes:
+        return json.dumps([self.ir, [(a.shape, a.dtype.name) for a in self.results]]).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Program":
+        ir, results = json.loads(data)
+        return cls(ir, tuple(jax.ShapeDtypeStruct(*result) for result in results))
 
     def load(self) -> "Loaded":
         name = runtime.register(self.ir)

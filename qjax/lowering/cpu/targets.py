@@ -24,6 +24,7 @@ AVX_VNNI = dataclasses.replace(
     name="avx-vnni",
     features=(*AVX2.features, "avxvnni"),
     quad_dot="llvm.x86.avx512.vpdpbusd.256",
+    pair_add="llvm.x86.avx512.vpdpwssd.256",
 )
 
 AVX512 = Target(
@@ -44,6 +45,7 @@ AVX512_VNNI = dataclasses.replace(
     name="avx512-vnni",
     features=(*AVX512.features, "avx512vnni"),
     quad_dot="llvm.x86.avx512.vpdpbusd.512",
+    pair_add="llvm.x86.avx512.vpdpwssd.512",
 )
 
 NEON = Target(

@@ -1,0 +1,64 @@
+"""The step for x that is already rounded with a zero point, and weights with a scale a row."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from qjax.formats import registry
+from qjax.formats.field import Field, packed
+from qjax.formats.format import Format
+from qjax.pallas.activations import byte_codes
+from qjax.pallas.problem import Problem
+from qjax.pallas.steps import ByteLevels, ByteStep, Step, step_for
+
+_LONGEST_BLOCK = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class ShiftedByteStep(ByteStep):
+    """Multiplies integers with no rounding, for x that is `Problem.in_bytes`.
+
+    x's zero point meets the sum of the weights. Both products are whole and under 2 ** 24, so they
+    cancel exactly. It takes a format whose only term is one scale for a block.
+    """
+
+    _LARGEST_X = 128
+
+    def prepare(self, x: jax.Array) -> Any:
+        whole, scale, shift = byte_codes(x)
+        return self._activations(whole, scale), shift
+
+    def decode(self, words: Mapping[str, jax.Array]) -> Any:
+        w, ones = super().decode(words), jnp.ones((1, self.format.block_size), jnp.float32)
+        return w, self._dots(self._activations(ones, ones), w)[0]
+
+    def accumulate(self, total: jax.Array, x: Any, w: Any) -> jax.Array:
+        (x, shift), (w, sums) = x, w
+        return total + (self._dots(x, w)[:, 0] + shift * sums) * w.scale * x.scale
+
+
+def step_of(problem: Problem, *, single_tile: bool = False, in_words: bool = False) -> Step:
+    """`step_for`, or this one. Its format may have longer blocks, of the same stored words."""
+    format, levels = problem.format, ByteLevels.of(problem.format)
+    if problem.in_bytes and levels and _has_scaled_rows(format):
+        longer = _with_blocks_of(format, math.gcd(problem.k, _LONGEST_BLOCK))
+        return ShiftedByteStep(longer, levels, in_words=in_words)
+    return step_for(format, int8=problem.int8, single_tile=single_tile, in_words=in_words)
+
+
+def _has_scaled_rows(format: Format) -> bool:
+    # A user's decode might depend on the place in a block, or have no scale.
+    is_known = registry.is_built_in(format) and not format.has_minimum
+    return is_known and bool(format.row_fields) and len(format.block_fields) == 1
+
+
+@functools.cache
+def _with_blocks_of(format: Format, size: int) -> Format:
+    (codes,) = format.block_fields
+    longer = Field(codes.name, packed(byte=0, count=size, bits=codes.width))
+    return dataclasses.replace(format, block_size=size, fields=(*format.row_fields, longer))
