@@ -1,6 +1,6 @@
 """What JAX's transformations cost: each beside the plain products that do the same work.
 
-python benchmarks/transforms.py
+python -m benchmarks.transforms
 """
 
 import functools
@@ -13,6 +13,7 @@ from absl import app, flags
 from jax import lax
 
 import qjax
+from benchmarks.racing import in_sequence
 from qjax._tuning.timing import format_seconds, take_turns
 from qjax.testing import nmse, random_qarray
 
@@ -35,6 +36,22 @@ def check(y, expected):
     # Two orders of summation can round an int8 activation differently.
     if not (error := nmse(y, expected)) < 1e-3:
         raise AssertionError(f"The result is wrong: NMSE {error:.2g}.")
+
+
+def one_row(format):
+    """Over more weights than a cache holds."""
+    x, size = normal(1, SIZE.value), SIZE.value
+    layers = [random_qarray(format, (size, size), seed=seed) for seed in range(LAYERS)]
+    call = in_sequence(lambda x, w: x @ w, x, layers)
+    check(call(), x @ qjax.dequantize(layers[-1]))
+    return call, in_sequence(qjax.qmatmul, x, layers)
+
+
+def zero_points(format):
+    w, x = random_qarray(format, (SIZE.value, SIZE.value)), normal(256, SIZE.value)
+    call = bound(qjax.qmatmul, x, w)
+    check(call()[:4], x[:4] @ qjax.dequantize(w).T)
+    return call, bound(functools.partial(qjax.qmatmul, activations="int8"), x, w)
 
 
 def backward(format):
@@ -88,6 +105,7 @@ def many_tokens(format):
 
 CASES = (
     ("backward, M=256", "forward", backward, [None]),
+    ("`x @ w`, M=1", "forward", one_row, [None]),
     (f"scan over {LAYERS} `stack[i]`, M=1", "a list", scan, [None, "int8"]),
     (f"{USED} of {EXPERTS} experts, T=1", "two products", one_token, [None, "int8"]),
     (f"{USED} of {EXPERTS} experts, T=256", "an even batch", many_tokens, [None, "int8"]),
@@ -98,8 +116,13 @@ def main(_):
     clock = time.process_time if CPU_TIME.value else time.perf_counter
     print("| case | format | activations | time | beside | its time | ratio |")
     print("| --- " * 7 + "|")
-    for format in FORMATS.value:
-        for name, rival, prepare, modes in CASES:
+    by_row = [("M=256", '"int8"', zero_points, ["int8_row", "uint8_tensor"])]
+    for format, cases in [
+        *((name, CASES) for name in FORMATS.value),
+        ("int8", by_row),
+        ("int4", by_row),
+    ]:
+        for name, rival, prepare, modes in cases:
             for mode in modes:
                 with qjax.options(activations=mode):
                     timings = take_turns(dict(enumerate(prepare(format))), turn=0.03, clock=clock)

@@ -26,6 +26,7 @@ _PANEL_BYTES = 128 * 1024  # Well within an L2 cache.
 # shallow, so that the next one arrives from memory while this one is in use.
 _FEW_ROWS = 16
 _SHALLOW_PANEL = 256
+_MANY_ROWS = 2048  # Of w: threads get even shares, however wide a subgroup is.
 # Multiply-adds a lane, for CPUs with so many registers. With more, the step's code outgrows the
 # cache of decoded instructions, or its sums and operands the registers.
 _LONGEST_FLOAT_STEP = {16: 768, 32: 1536}
@@ -56,6 +57,8 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
         return rows, lanes // 2  # Table lookups make the code long.
     if in_bytes and rows < m <= 8:
         return 8, lanes // 2  # Half the lanes let twice the rows do without panels.
+    if in_bytes and m == 1 and problem.n >= _MANY_ROWS and registers.lanes == TILE:
+        return rows, 4 * TILE  # Each tile is a stream from memory, and four outrun two.
     if in_bytes and m == 1 and block_size == 32:
         return rows, 2 * TILE  # Registers are to spare, and two streams from memory outrun one.
     return rows, lanes

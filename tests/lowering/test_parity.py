@@ -132,7 +132,7 @@ def test_half_precision_x(backend, dtype, m, activations):
         for backend in BACKENDS
     ]
     + [
-        # These modes round x and then take the float kernel, so a format hardly matters to them.
+        # With blocks, these modes take the float kernel, so a format hardly matters to them.
         param(format, nth(("int8_row", "uint8_tensor"), index), "cpu", plain=False)
         for index, format in enumerate(COMMON)
     ],
@@ -170,6 +170,26 @@ def test_the_gradient_with_very_unequal_scales(format, backend):
         return jnp.vdot(dy, qjax.qmatmul(x, w, backend=backend))
 
     assert_parity(jit(jax.grad(loss), backend)(x, w), dy, weights.T)
+
+
+@pytest.mark.parametrize(
+    ("format", "m", "backend"),
+    [param("q5_1", 1, "cpu", plain=True), param("q4_0", 2, "interpret", plain=False)]
+    + [param(format, 1 + turn % 4, "cpu", plain=False) for turn, format in enumerate(VARIED)],
+)
+def test_the_sum_over_rows_with_few_rows_of_x(format, m, backend):
+    _, w, weights = operands(CASES["w_unequal_scales"], format, jnp.float32)
+    x = np.random.default_rng(0).standard_normal((m, len(w)), np.float32)
+    for scale in 1e-30, 1, 1e25:
+        assert_parity(qjax.qmatmul(x * scale, w.T, backend=backend), x * scale, weights.T)
+
+
+@pytest.mark.parametrize(
+    ("format", "m"), [param("int8", 1, plain=False), param("int4", MANY, plain=False)]
+)
+def test_asymmetric_activations_in_integers(format, m):
+    for activations in "int8_row", "uint8_tensor":
+        check(VALUES, format, "cpu", activations, m=m)
 
 
 @pytest.mark.parametrize("format", [param(format, plain=format == "q6_k") for format in FORMATS])

@@ -25,6 +25,7 @@ Position = tuple[Index, ...]
 Shape = tuple[int, ...]
 
 _LOOP_BODY = 4  # Vectors in one trip of a loop over a large value.
+_NEAR_BYTES = 8192
 _LONGEST_CODE = 1024  # Vectors that are unrolled on request.
 
 
@@ -245,7 +246,8 @@ class Buffer:
         if self.prefetch and indices.split_constant(offset)[1] % CACHE_LINE == 0:
             b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
             ahead = b.offset(pointer, self.prefetch)
-            b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 2, i32 1)")
+            nearness = 3 if self.prefetch <= _NEAR_BYTES else 2  # To the first or the second cache.
+            b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 {nearness}, i32 1)")
         stored = b.load(pointer, element, width, self._alignment(offset))
         return numbers.from_memory(b, self.ctx.target, stored, self.dtype)
 

@@ -12,6 +12,8 @@ from qjax.lowering.compiler.ir import Builder, Vector, constant, like
 from qjax.lowering.compiler.rules import Site, rule
 from qjax.pallas import primitives
 
+_MOST_REGISTERS = 16  # Of a table. Searching more takes longer than a load for each lane.
+
 
 @rule(primitives.lookup_p)
 def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
@@ -21,6 +23,9 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
 
     def clamped(places: Vector) -> Vector:
         return b.intrinsic("umin", places, like(places, len(values) - 1))
+
+    if ctx.target.word_lookup and len(values) <= _MOST_REGISTERS * ctx.target.lanes:
+        return map_vectors(site, lambda places: _in_registers(b, values, clamped(places)), index)
 
     # Lanes leave a register faster through memory than by extraction, provided that they are
     # stored well before they are loaded. `volatile` keeps LLVM from undoing that.
@@ -45,16 +50,26 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     return map_vectors(site, gather, index)
 
 
-def _by_selection(b: Builder, table: Sequence[int], codes: Vector) -> Vector:
-    """Each bit of the codes halves the entries that remain."""
-    remaining = [like(codes, entry) for entry in table]
-    for bit in range(4):
-        is_set = b.compare("ne", b.binary("and", codes, 1 << bit), 0)
-        remaining = [
-            b.select(is_set, odd, even)
-            for even, odd in zip(remaining[::2], remaining[1::2], strict=True)
-        ]
-    return remaining[0]
+def _in_registers(b: Builder, table: np.ndarray, places: Vector) -> Vector:
+    """Looks in each two registers of the table. Each higher bit then halves what was found."""
+    assert b.target.word_lookup
+    lanes, size = b.target.lanes, max(2 * b.target.lanes, 1 << (len(table) - 1).bit_length())
+    whole = b.resize(places, lanes)
+    found = [
+        b.call(b.target.word_lookup, whole, constant(low, "i32"), whole, constant(high, "i32"))
+        for low, high in np.resize(table.view(np.int32), size).reshape(-1, 2, lanes).tolist()
+    ]
+    result = b.resize(_chosen(b, found, whole, 2 * lanes), places.width)
+    return b.cast("bitcast", result, "float") if table.dtype.kind == "f" else result
+
+
+def _chosen(b: Builder, entries: Sequence[Vector], codes: Vector, bit: int) -> Vector:
+    """Each bit of the codes, from the one of this value up, halves the entries that remain."""
+    if len(entries) == 1:
+        return entries[0]
+    half = len(entries) // 2
+    low, high = (_chosen(b, part, codes, bit) for part in (entries[:half], entries[half:]))
+    return b.select(b.compare("ne", b.binary("and", codes, bit * half), 0), high, low)
 
 
 @rule(primitives.lookup_bytes_p)
@@ -67,7 +82,8 @@ def _lookup_bytes(site: Site, words: Array, *, table: tuple[int, ...]) -> Array:
         if target.permute:
             return permutes.look_up_bytes(b, sixteen, vector)
         if not target.byte_lookup or vector.width > target.lanes:
-            return b.as_integers(_by_selection(b, sixteen, b.as_integers(vector, 8)), 32)
+            codes = b.as_integers(vector, 8)
+            return b.as_integers(_chosen(b, [like(codes, e) for e in sixteen], codes, 1), 32)
         codes = b.as_integers(b.resize(vector, target.lanes), 8)
         found = b.call(target.byte_lookup, entries, entries, codes)
         return b.resize(b.as_integers(found, 32), vector.width)

@@ -70,6 +70,7 @@ class Target:
       pair_add: adds a `pair_sum` to each int32.
       byte_sign: negates each byte where another is negative.
       byte_lookup: replaces each byte by an entry of a 16-byte table.
+      word_lookup: replaces each word by the one that its low bits name, of two registers.
       float_lookup: replaces each word by the one of 16 floats that its low four bits name.
 
     These spell out a call on scalars, with its operands in braces:
@@ -94,6 +95,7 @@ class Target:
     pair_add: str | None = None
     byte_sign: str | None = None
     byte_lookup: str | None = None
+    word_lookup: str | None = None
     float_lookup: str | None = None
     word_dot: str | None = None
     signed_codes: bool = False

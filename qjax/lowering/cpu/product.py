@@ -24,7 +24,7 @@ from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Problem
 
 _UNROLL = 128  # Enough for all that a step does to a tile of sums.
-_PREFETCH_WEIGHTS = 512  # How far ahead along each row of a tile.
+_PREFETCH_WEIGHTS = 1 << 14  # On their way from memory, in all of a subgroup's rows.
 _GRAIN = 1 << 16  # Multiply-adds that take about as long as handing them to another thread.
 
 _programs: dict[tuple[Problem, Tiling, int, Target], program.Loaded] = {}
@@ -69,7 +69,7 @@ def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr) -> list[program.Stag
     # The weights are the first inputs of the last kernel, in the order of their names.
     fields = sorted(problem.format.fields, key=lambda field: field.name)
     # The sum over rows goes on to the next tile, where the product goes on along its own.
-    ahead = problem.k if problem.transposed else _PREFETCH_WEIGHTS
+    ahead = problem.k if problem.transposed else _PREFETCH_WEIGHTS // max(32, tiling.lanes)
     prefetch = {
         number: max(64, ahead * TILE * field.count * field.bits // 8 // problem.format.block_size)
         for number, field in enumerate(fields)

@@ -37,6 +37,7 @@ AVX512 = Target(
     pair_dot="llvm.x86.avx512.pmaddubs.w.512",
     pair_sum="llvm.x86.avx512.pmaddw.d.512",
     byte_lookup="llvm.x86.avx512.pshuf.b.512",
+    word_lookup="llvm.x86.avx512.vpermi2var.d.512",
     float_lookup="llvm.x86.avx512.permvar.sf.512",
 )
 

@@ -183,6 +183,20 @@ print([name for name in makers if name.endswith(("/program.py", "/kernel.py", "/
     assert output_of(start_python("-c", code)).endswith("[]\n")
 
 
+def test_with_the_cache_warm_a_kernel_is_not_traced_again(tmp_path):
+    code = f"""
+import jax, numpy as np, qjax
+from qjax.pallas import matmul
+jax.config.update("jax_compilation_cache_dir", {str(tmp_path)!r})
+traced, forward = [], matmul.forward
+matmul.forward = lambda *arguments: traced.append(1) or forward(*arguments)
+w = qjax.from_bytes(np.float32(0.5).tobytes() + bytes([3] * 32), "int8", shape=(1, 32))
+print(qjax.qmatmul(np.ones(32, np.float32), w).item(), len(traced))
+"""
+    for traces in 1, 0:
+        assert output_of(start_python("-c", code)).endswith(f"48.0 {traces}\n")
+
+
 def test_a_serialized_executable_does_not_load_in_another_process(tmp_path):
     start = f"""
 import pickle, pathlib, jax, numpy as np, pytest, qjax

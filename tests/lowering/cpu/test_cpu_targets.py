@@ -32,6 +32,8 @@ APPLE = "arm64-apple-darwin24.0.0"
 # Between them: narrow and wide codes, offsets, sub-scales, minimums, both tables, and floats.
 CASES = [("q4_0", 1, True), ("q8_0", 9, True), ("iq4_xs", 2, True), ("q4_1", 9, False)]
 SLOW_CASES = [("q6_k", 9, True), ("q4_k", 1, True), ("iq2_xxs", 1, True), ("nvfp4", 3, False)]
+SLOW_CASES += [("q2_k", 9, True), ("nf4", 1, False), ("fp8_e4m3", 2, False)]
+SLOW_CASES += [("int8", 9, "in_bytes"), ("int4", 1, "in_bytes")]
 cases = pytest.mark.parametrize(
     "case",
     [*CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)],
@@ -60,9 +62,11 @@ class Product:
     """A small product, compiled with a target's default config."""
 
     def __init__(self, case, target):
-        format, m, self.int8 = case
+        format, m, mode = case
+        self.int8, in_bytes = mode is True, mode == "in_bytes"
         self.w = random_qarray(format, (288, 512))
         self.x = np.random.default_rng(0).normal(size=(m, 512)).astype(np.float32)
+        self.x = np.rint(self.x * 80).clip(-100, 155) / 4 if in_bytes else self.x
         self.problem = Problem(
             format=self.w.format,
             matrices=1,
@@ -72,6 +76,7 @@ class Product:
             k=512,
             dtype=self.x.dtype,
             int8=self.int8,
+            in_bytes=in_bytes,
         )
         self.target, registers = target, cpu.registers_of(target)
         _, self.tiling = row_lanes.sizes_for("cpu", self.problem, registers, qjax.Config())
@@ -137,6 +142,20 @@ def sums_of_products(a, b, run, count):
     return "\n".join(lines)
 
 
+def entries(size, element, lanes):
+    """IR that returns the entries of `%table` which the low bits of `%b` name."""
+    result = f"<{lanes} x {element}>"
+    lines = [
+        f"""%i{n} = extractelement <{lanes} x i32> %b, i32 {n}
+        %low{n} = and i32 %i{n}, {size - 1}
+        %e{n} = extractelement <{size} x {element}> %table, i32 %low{n}
+        %r{n + 1} = insertelement {result} {f"%r{n}" if n else "poison"},
+            {element} %e{n}, i32 {n}"""
+        for n in range(lanes)
+    ]
+    return "\n".join([*lines, f"ret {result} %r{lanes}"])
+
+
 def plain_definitions(lanes):
     """Each x86 intrinsic as Intel's manual defines it, by its role in a `Target`."""
     words, halves, bytes_ = f"<{lanes} x i32>", f"<{2 * lanes} x i16>", f"<{4 * lanes} x i8>"
@@ -150,6 +169,7 @@ def plain_definitions(lanes):
         %r{n + 1} = insertelement {bytes_} {f"%r{n}" if n else "poison"}, i8 %e{n}, i32 {n}"""
         for n in range(4 * lanes)
     )
+    floats, both = f"<{lanes} x float>", ", ".join(f"i32 {n}" for n in range(2 * lanes))
     return {
         "quad_dot": f"""{words} @quad_dot({words} %c, {bytes_} %a, {bytes_} %b) {{
             {sums_of_products(unsigned, signed, 4, lanes)}
@@ -164,6 +184,15 @@ def plain_definitions(lanes):
         "pair_sum": f"""{words} @pair_sum({halves} %a, {halves} %b) {{
             {sums_of_products(("%a", "i16", "sext"), ("%b", "i16", "sext"), 2, lanes)}
             ret {words} %sum }}""",
+        "pair_add": f"""{words} @pair_add({words} %c, {halves} %a, {halves} %b) {{
+            {sums_of_products(("%a", "i16", "sext"), ("%b", "i16", "sext"), 2, lanes)}
+            %r = add {words} %c, %sum
+            ret {words} %r }}""",
+        "word_lookup": f"""{words} @word_lookup({words} %a, {words} %b, {words} %c) {{
+            %table = shufflevector {words} %a, {words} %c, <{2 * lanes} x i32> <{both}>
+            {entries(2 * lanes, "i32", lanes)} }}""",
+        "float_lookup": f"""{floats} @float_lookup({floats} %table, {words} %b) {{
+            {entries(lanes, "float", lanes)} }}""",
         "byte_lookup": f"""{bytes_} @byte_lookup({bytes_} %a, {bytes_} %b) {{
             {picks}
             %zeroed = icmp slt {bytes_} %b, zeroinitializer
