@@ -93,6 +93,8 @@ def test_spills_are_seen():
 
 # With int8 activations. Neither has integers to multiply at the usual cost: see performance.md.
 ABOVE_TWO = {"nvfp4": 2.1, "f16": 2.7}
+# These have no integer product, or divide each scale. FP8 is decoded a weight at a time.
+ABOVE_TWO |= {"nf4": 3.1, "nvfp4_divided": 3.2, "fp8_e4m3": 7.7, "fp8_e4m3_g128": 7.7}
 
 
 @needs_ptxas
@@ -101,7 +103,11 @@ ABOVE_TWO = {"nvfp4": 2.1, "f16": 2.7}
 )
 def test_instructions_for_each_weight_of_four_bits_or_more(name):
     through_a_table = isinstance(registry.find(name).levels, tuple)
-    assert 0.4 < sass.instructions_per_weight(name, None) <= (4 if through_a_table else 3)
+    assert (
+        0.4
+        < sass.instructions_per_weight(name, None)
+        <= max(4 if through_a_table else 3, ABOVE_TWO.get(name, 0))
+    )
     assert 0.4 < sass.instructions_per_weight(name, "int8") <= ABOVE_TWO.get(name, 2)
 
 
