@@ -13,6 +13,7 @@ from qjax._ops.options import current_options, tuning_generation
 from qjax._ops.primitive import Request, product
 from qjax._ops.rounding import FORMULAS, check_activations, round_activations
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.layout import gathered
 from qjax.formats.qarray.rows import drop_padding_rows, pad_columns, stored_rows
 from qjax.formats.qarray.views import checked_words, is_permuted
 from qjax.lowering import select
@@ -71,7 +72,10 @@ class Call:
 
 def times(y: jax.Array, factor: jax.Array | None) -> jax.Array:
     """A product with the factor that `Call.prepare` took out."""
-    return y if factor is None else y * lax.broadcast_to_rank(factor.astype(y.dtype), y.ndim)
+    if factor is None:
+        return y
+    # Over a mesh, the result's rows need not be split as those of x were.
+    return y * lax.broadcast_to_rank(gathered(lax.stop_gradient(factor)).astype(y.dtype), y.ndim)
 
 
 def static_options(

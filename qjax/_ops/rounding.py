@@ -71,8 +71,9 @@ def round_activations(mode: str, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     Derivatives pass straight through.
     """
     whole, scale = FORMULAS[mode](x)
-    unit = power_of_two_in(scale)
-    return whole * unit, scale / unit
+    unit, is_finite = power_of_two_in(scale), jnp.isfinite(scale)
+    # A NaN in the second would reach the derivatives.
+    return jnp.where(is_finite, whole * unit, jnp.nan), jnp.where(is_finite, scale / unit, 1)
 
 
 @round_activations.defjvp

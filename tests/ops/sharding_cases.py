@@ -91,6 +91,13 @@ def test_eager_calls_with_bias_and_rounding(mesh):
 
 
 @either_mesh
+def test_rounding_where_the_rows_of_x_and_of_w_share_an_axis(mesh):
+    whole, _ = weights((N, K), "int8")
+    y = qjax.qmatmul(place(X, mesh, "a"), place(whole, mesh, "a"), activations="int8_row")
+    qjax.testing.assert_parity(y, X, whole, "int8_row")
+
+
+@either_mesh
 def test_a_batch_of_weights(mesh):
     w, dense = weights((2, N, K))
     w = place(w, mesh, "a", "b")

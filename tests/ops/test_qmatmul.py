@@ -111,6 +111,8 @@ def test_activation_modes(mode):
         finite = np.isfinite(qjax.qmatmul(x, w, bias=bias, activations=mode))
         assert not finite[3].any()
         assert mode == "uint8_tensor" or np.delete(finite, 3, axis=0).all()
+    gradient = jax.grad(lambda x: qjax.qmatmul(x, w, activations=mode)[0].sum())(x)
+    np.testing.assert_allclose(gradient, np.eye(len(x), 1) * dense.sum(0), atol=1e-5)
 
 
 def test_operators():
