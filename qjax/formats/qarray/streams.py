@@ -81,7 +81,7 @@ def from_contents(format: Format, shape: Sequence[int], contents: Contents) -> Q
     assert parts.keys() == fields.keys()
     routes, reorder = _routes(planes, size, packing), {}
     if order is not None and len(planes) == 1 and packing == Packing.stream(packing.bits):
-        routes = _routes(planes, size, as_stored(planes[0], size))  # Whole words, for now.
+        routes = _routes(planes, size, as_stored(planes[0], size))  # Copies whole words.
         reorder = {"codes": _reordering(planes[0], size, order, packing)}
     elif order is not None:
         reorder = {f.name: _reordering(f, size, order, as_stored(f, size)) for f in planes}
