@@ -115,8 +115,11 @@ class FloatLevels:
 
     @classmethod
     def of(cls, format: Format) -> "FloatLevels | None":
-        """None for any other levels, and for those too far from 1 to meet x before their scale."""
-        levels = format.levels
+        """None for any other levels, and for those that must meet their scale before x does.
+
+        That is if they are far from 1, or if a minimum might cancel them.
+        """
+        levels = None if format.has_minimum else format.levels
         if isinstance(levels, Sequence) and len(levels) <= 16:
             return cls(tuple(levels)) if 0.5 <= max(map(abs, levels)) <= 256 else None
         return cls(None) if levels is float8_e4m3 else None
@@ -153,7 +156,7 @@ class FloatStep:
 
     def _weights(self, terms: Terms) -> jax.Array:
         levels, floats = ByteLevels.of(self.format), FloatLevels.of(self.format)
-        if floats and not levels and terms.zero_point is None:
+        if floats and not levels:
             values = floats.floats_of(terms.codes) * (1 / floats.unit)
             return Scales.of(decode.split_quads(terms)[0]).apply(values)
         if levels is None:

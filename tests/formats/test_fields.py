@@ -30,7 +30,7 @@ def test_fields_make_the_same_leaves_again(format):
     ):
         assert jax.tree.structure(again) == jax.tree.structure(w)
         np.testing.assert_array_equal(qjax.dequantize(again), qjax.dequantize(w))
-        if format != "int4":  # Its random bytes have a nibble after the last weight.
+        if format not in ("int4", "nf4"):  # Their random bytes go on after the last weight.
             np.testing.assert_array_equal(qjax.to_bytes(again), qjax.to_bytes(w))
 
 
