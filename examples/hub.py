@@ -1,5 +1,6 @@
 """A safetensors checkpoint of a Llama, in the terms that llama.py knows from GGUF."""
 
+import json
 from pathlib import Path
 
 import gguf
@@ -62,16 +63,23 @@ class Vocabulary:
     """A checkpoint's tokenizer.json, with the methods of the one in vocabulary.py."""
 
     def __init__(self, folder: Path, config: dict) -> None:
-        self.tokenizer = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
-        self.tokenizer.no_truncation()  # Calibration leaves its own settings in the file.
-        self.tokenizer.no_padding()
+        settings = json.loads((folder / "tokenizer.json").read_bytes())
+        settings |= {"truncation": None, "padding": None}  # Calibration leaves its own there.
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        self.tokenizer = getattr(tokenizer, "compile", lambda: tokenizer)()  # Since version 1.
         self.start = self.encode("")
         self.ends = set(np.ravel(config.get("eos_token_id")).tolist())
-        self._stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        self._shown, self._pending = self.encode("a")[-1:], []
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text).ids
 
     def decode(self, token: int) -> bytes:
         """The characters that this token completes."""
-        return (self._stream.step(self.tokenizer, token) or "").encode()
+        self._pending.append(token)
+        before = self.tokenizer.decode(self._shown, skip_special_tokens=False)
+        text = self.tokenizer.decode(self._shown + self._pending, skip_special_tokens=False)
+        if text.endswith("\N{REPLACEMENT CHARACTER}"):
+            return b""
+        self._shown, self._pending = self._pending, []  # Or a leading space would be dropped.
+        return text[len(before) :].encode()

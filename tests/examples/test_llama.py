@@ -275,6 +275,14 @@ def test_tokens_match_llama_cpp(kind, tmp_path):
     assert b"".join(map(vocabulary.decode, tokens)).decode().lstrip() == "naïve 日本語 🙂\n"
 
 
+@pytest.mark.slow
+def test_a_checkpoints_tokens_are_those_of_its_gguf_file():
+    vocabulary = hub.Vocabulary(real_model.source_file("tokenizer.json").parent, {})
+    tokens = vocabulary.encode(text := "naïve 日本語 🙂<|im_end|>\n x")
+    assert tokens == Vocabulary(qjax.load_gguf(real_model.gguf_path()).metadata).encode(text)
+    assert b"".join(map(vocabulary.decode, tokens)).decode() == text
+
+
 @pytest.fixture(scope="module", params=["Q4_0", "Q4_K_M", "Q8_0"])
 def real(request, text):
     """A real model's path, the model, and 512 tokens of the text."""
