@@ -1,18 +1,34 @@
 """A file that is read for as long as a model is open, and that may be changed meanwhile."""
 
+import contextlib
 import os
 import stat
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 
 import numpy as np
+
+from qjax._mover import aligned_empty
+from qjax.formats.qarray.repack import RowReader
 
 _TICK_SECONDS = 0.01  # The most by which a file's time stamp lags the clock.
 
 
 class Changed(ValueError):
     """The file is no longer what was opened."""
+
+
+@contextlib.contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Puts what is being read into the errors that do not name it."""
+    try:
+        yield
+    except Changed:
+        raise
+    except ValueError as error:
+        raise ValueError(f"Cannot read {what}: {error}") from None
 
 
 def refuse_stand_ins(start: bytes) -> None:
@@ -55,6 +71,15 @@ class Source:
         raw = np.empty(size, np.uint8)
         self.read_into(raw, start)
         return raw
+
+    def read_array(self, start: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        array = aligned_empty(shape, dtype)
+        self.read_into(array.reshape(-1).view(np.uint8), start)
+        return array
+
+    def rows(self, start: int, size: int) -> RowReader:
+        """Reads rows of `size` bytes, which begin at `start`."""
+        return lambda first, n: self.read(start + first * size, n * size).reshape(n, size)
 
     def read_into(self, raw: np.ndarray, start: int) -> None:
         """Fills a vector of bytes, or raises `Changed`."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from qjax._files.gguf import tensor_types
 from qjax._files.gguf.values import Cursor
-from qjax._files.source import Source, refuse_pickle, refuse_stand_ins
+from qjax._files.source import Source, reading, refuse_pickle, refuse_stand_ins
 
 MAGIC = b"GGUF"
 MAX_RANK = 16
@@ -51,10 +51,8 @@ class Entry:
 
 def read_header(path: str) -> tuple[dict[str, Any], list[Entry]]:
     """Opens a file, and returns its metadata and its tensors."""
-    try:
+    with reading(repr(path)):
         return _parse(Source(path))
-    except ValueError as error:
-        raise ValueError(f"Cannot read {path!r}: {error}") from None
 
 
 def alignment_of(metadata: Mapping[str, Any]) -> int:

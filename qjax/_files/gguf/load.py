@@ -146,9 +146,7 @@ def read_rows(entry: Entry, first: int, count: int) -> Tensor:
 def _tensor(entry: Entry, start: int, shape: tuple[int, ...]) -> Tensor:
     format = tensor_types.format_of(entry.type_id)
     if format is None:
-        array = aligned_empty(shape, tensor_types.DTYPES[entry.type_id])
-        entry.source.read_into(array.reshape(-1).view(np.uint8), start)
-        return on_device(array)
+        return on_device(entry.source.read_array(start, shape, tensor_types.DTYPES[entry.type_id]))
     if len(shape) >= 2 and format.fits(shape[-1]):
         return _packed(entry.source, start, format, shape)
     if 0 in shape:
@@ -157,12 +155,7 @@ def _tensor(entry: Entry, start: int, shape: tuple[int, ...]) -> Tensor:
 
 
 def _packed(source: Source, start: int, format: Format, shape: tuple[int, ...]) -> QArray:
-    size = format.row_bytes(shape[-1])
-
-    def read(first: int, count: int) -> np.ndarray:
-        return source.read(start + first * size, count * size).reshape(count, size)
-
-    return from_rows(read, format, shape)
+    return from_rows(source.rows(start, format.row_bytes(shape[-1])), format, shape)
 
 
 def _dense(entry: Entry, format: Format, shape: tuple[int, ...]) -> jax.Array:

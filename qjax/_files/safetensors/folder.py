@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from qjax._files.safetensors.header import Entry, json_object, read_header
-from qjax._files.source import refuse_stand_ins
+from qjax._files.source import reading, refuse_stand_ins
 
 _WHOLE = "model.safetensors"
 _INDEX = ".index.json"
@@ -20,11 +20,9 @@ def read_json(path: Path) -> dict[str, Any]:
     """The object in a file, which is empty if there is no such file."""
     if not path.is_file():
         return {}
-    try:
+    with reading(repr(str(path))):
         refuse_stand_ins(text := path.read_bytes())
         return json_object(text, "it")
-    except ValueError as error:
-        raise ValueError(f"Cannot read {str(path)!r}: {error}") from None
 
 
 def read_entries(path: Path) -> dict[str, Entry]:

@@ -9,8 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from qjax._files.source import Source, refuse_pickle, refuse_stand_ins
-from qjax._mover import aligned_empty
+from qjax._files.source import Source, reading, refuse_pickle, refuse_stand_ins
 from qjax.formats.qarray.repack import RowReader
 
 _MAX_HEADER_BYTES = 100_000_000
@@ -53,22 +52,17 @@ class Entry:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self) -> np.ndarray:
-        array = aligned_empty(self.shape, self.dtype)
-        self.source.read_into(array.reshape(-1).view(np.uint8), self.start)
-        return array
+        return self.source.read_array(self.start, self.shape, self.dtype)
 
     def rows(self, count: int) -> RowReader:
         """Reads its bytes as so many rows."""
-        size = self.nbytes // count
-        return lambda first, n: self.source.read(self.start + first * size, n * size).reshape(n, -1)
+        return self.source.rows(self.start, self.nbytes // count)
 
 
 def read_header(path: str) -> dict[str, Entry]:
     """Opens a file, and returns its tensors."""
-    try:
+    with reading(repr(path)):
         return _parse(Source(path))
-    except ValueError as error:
-        raise ValueError(f"Cannot read {path!r}: {error}") from None
 
 
 def json_object(text: bytes, what: str) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """load_safetensors: a checkpoint's tensors, with each quantized layer as one QArray."""
 
-import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -13,7 +12,7 @@ from qjax._files.model import Listing, Model, on_device
 from qjax._files.safetensors import bitsandbytes, compressed_tensors, folder, fp8, gptq, mlx
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import Layer, Parts, Scheme, Settings
-from qjax._files.source import Changed
+from qjax._files.source import reading
 from qjax._ops.trees import Tensor
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.streams import from_contents
@@ -59,7 +58,7 @@ class Checkpoint(Model):
         if isinstance(entry := self._entries[name], Entry):
             return on_device(entry.read())
         format, shape, read = entry.layer
-        with _reading(f"{name!r} of {self._path!r}"):
+        with reading(f"{name!r} of {self._path!r}"):
             contents = read()
         if isinstance(contents, np.ndarray):
             return on_device(contents)
@@ -89,16 +88,16 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
     entries = folder.read_entries(Path(path := os.fsdecode(path)))
     beside = Path(path) if os.path.isdir(path) else Path(path).parent
     config = folder.read_json(beside / "config.json")
-    with _reading(repr(path)):
+    with reading(repr(path)):
         scheme = _scheme(Settings(config), beside, entries)
     layers: dict[str, Entry | _Quantized] = {}
     for name in scheme.layers:
-        with _reading(f"layer {name!r} of {path!r}"):
+        with reading(f"layer {name!r} of {path!r}"):
             layer = scheme.read(parts := Parts(name, entries))
             if (weight := f"{name}.weight") in entries:
                 raise ValueError(f"it is quantized, but has a dense {weight!r} too. Delete one.")
         layers[weight] = _Quantized(layer, parts.nbytes)
-    with _reading(repr(path)):
+    with reading(repr(path)):
         _refuse_codes(entries, has_scheme=scheme is not _PLAIN)
     return Checkpoint(path, config, dict(sorted((layers | entries).items())))
 
@@ -132,13 +131,3 @@ def _refuse_codes(entries: Mapping[str, Entry], has_scheme: bool) -> None:
                 f"{name!r} is quantized, but {cause}. Put the checkpoint's own config.json, with "
                 "its quantization_config, beside the file."
             )
-
-
-@contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Changed:
-        raise
-    except ValueError as error:
-        raise ValueError(f"Cannot read {what}: {error}") from None
