@@ -3,7 +3,7 @@
 ;
 ; Waking a thread takes longer than a small product, so a helper stays for a moment after each job,
 ; watching a mailbox. A mailbox is EMPTY (no helper), OPEN (its helper is watching, or about to
-; start), BUSY, or holds a job. A caller takes back what no helper has picked up, and waits for the
+; start), BUSY, or holds a job; beside that is the core of its last caller. A caller takes back what no helper has picked up, and waits for the
 ; rest. So no helper touches a job after its call has returned, and the job can live on the stack.
 
 %Task = type { ptr, i64, i64, i64 }       ; function, begin, end, tasks that must finish before it
@@ -17,6 +17,7 @@
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
 $declare_pause
+$placement
 
 define internal i64 @nanoseconds() {
   %time = alloca { i64, i64 }
@@ -107,6 +108,9 @@ define internal void @help(ptr %mailbox) {
 entry:
   br label %rest
 rest:
+  %core.at = getelementptr i64, ptr %mailbox, i64 1
+  %core = load atomic i32, ptr %core.at monotonic, align 4
+  call void @avoid(i32 %core)
   %since = call i64 @nanoseconds()
   br label %look
 look:
@@ -172,6 +176,9 @@ done:
 ; Puts a job in a mailbox, if that is free. Returns whether it is there.
 define internal i1 @post(ptr %frame, ptr %mailbox, i64 %job) {
 entry:
+  %core = call i32 @core()
+  %core.at = getelementptr i64, ptr %mailbox, i64 1
+  store atomic i32 %core, ptr %core.at monotonic, align 4
   %to.open = cmpxchg ptr %mailbox, i64 $OPEN, i64 %job release monotonic
   %was.open = extractvalue { i64, i1 } %to.open, 1
   br i1 %was.open, label %posted, label %try.empty
@@ -181,7 +188,10 @@ try.empty:
   br i1 %was.empty, label %summon, label %refused
 summon:
   %coming = call i1 @summon(ptr %frame, ptr %mailbox)
-  br i1 %coming, label %posted, label %undo
+  br i1 %coming, label %summoned, label %undo
+summoned:
+  call void @make_way()
+  br label %posted
 undo:
   store atomic i64 $EMPTY, ptr %mailbox monotonic, align 8
   br label %refused

@@ -23,6 +23,13 @@ _PAUSE = "declare void @llvm.x86.sse2.pause()", "call void @llvm.x86.sse2.pause(
 _YIELD = "declare void @llvm.aarch64.hint(i32)", "call void @llvm.aarch64.hint(i32 1)"
 _PAUSES = {"x86_64": _PAUSE, "aarch64": _YIELD, "arm64": _YIELD}  # By the start of the triple.
 
+# What placement.ll defines, where threads cannot choose their cores.
+_ANYWHERE = """
+define internal i32 @core() { ret i32 0 }
+define internal void @make_way() { ret void }
+define internal void @avoid(i32 %core) { ret void }
+"""
+
 ENTRY = "qjax_program"  # What a program calls its handler. It is renamed when loaded.
 
 _lock = threading.RLock()
@@ -31,6 +38,7 @@ _registered: set[str] = set()
 
 def runtime_ir(triple: str) -> str:
     declare_pause, pause = _PAUSES.get(triple.split("-")[0], ("", ""))
+    placement = Path(__file__).with_name("placement.ll").read_text("utf-8")
     return xla_ffi.handler_ir(
         Path(__file__).with_suffix(".ll"),
         mailboxes=max(1, machine.cores() - 1),
@@ -38,6 +46,7 @@ def runtime_ir(triple: str) -> str:
         monotonic_clock=time.CLOCK_MONOTONIC,
         declare_pause=declare_pause,
         pause=pause,
+        placement=placement if "linux" in triple else _ANYWHERE,
         EMPTY=0,
         OPEN=1,
         BUSY=2,
