@@ -189,14 +189,15 @@ def _plain_byte_dot(*arrays: jax.Array, names: tuple[str, ...], wide: bool, **_:
         sums += lax.expand_dims(offsets, [3]) * (16 if wide else 1)
     if "sub" in operands:
         sums *= lax.expand_dims(operands["sub"], [0])
-    return jnp.sum(sums, axis=2, dtype=jnp.int32).astype(jnp.float32)
+    dots = jnp.sum(sums, axis=2, dtype=jnp.int32).astype(jnp.float32)
+    return over_groups(arrays[-1], dots) if "scale" in operands else dots[:, 0]
 
 
 byte_dot_p = _primitive(
     "qjax_byte_dot",
     _plain_byte_dot,
     lambda codes, x, *_, **__: codes.update(
-        shape=(*x.shape[:2], codes.shape[-1]), dtype=np.dtype(np.float32)
+        shape=(x.shape[0], codes.shape[-1]), dtype=np.dtype(np.float32)
     ),
 )
 
@@ -206,13 +207,15 @@ def byte_dot(
     x: jax.Array,
     offsets: jax.Array | None,
     sub: jax.Array | None,
+    scale: jax.Array | None,
     *,
     run_length: int,
     wide: bool,
     short: bool,
     full: bool,
+    may_loop: bool,
 ) -> jax.Array:
-    """`sum over groups of sub * ((codes - zero) . x)`, as float32 `[m, scales, rows]`.
+    """`scale * sub * ((codes - zero) . x)`, summed over all groups, as float32 `[m, rows]`.
 
     Args:
       codes: words of four unsigned bytes, `[scales, groups, quads, rows]`.
@@ -221,11 +224,13 @@ def byte_dot(
         quads, apart for their first and their last two places. None if zero is 0. Where a word
         is multiplied at a time, int32 `[m, scales, groups, 1, 1]` instead: the sum of those.
       sub: int32 `[scales, groups, rows]`, or None for ones.
+      scale: float32 `[scales, rows]`, or None for a single one.
       run_length: quads in a run; few enough that its two sums of products each fit an int16.
       wide: zero is 128, and the bytes are the signed `codes - zero`. Offsets are in units of 16.
       short: a group's dot fits an int16.
+      may_loop: the codes take no longer to decode by groups than all at once.
     """
-    given = {"codes": codes, "x": x, "offsets": offsets, "sub": sub}
+    given = {"codes": codes, "x": x, "offsets": offsets, "sub": sub, "scale": scale}
     operands = {name: array for name, array in given.items() if array is not None}
     return byte_dot_p.bind(
         *operands.values(),
@@ -234,6 +239,7 @@ def byte_dot(
         wide=wide,
         short=short,
         full=full,
+        may_loop=may_loop,
     )
 
 

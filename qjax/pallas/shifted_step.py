@@ -35,11 +35,12 @@ class ShiftedByteStep(ByteStep):
 
     def decode(self, words: Mapping[str, jax.Array]) -> Any:
         w, ones = super().decode(words), jnp.ones((1, self.format.block_size), jnp.float32)
-        return w, self._dots(self._activations(ones, ones), w)[0]
+        bare = w._replace(scale=None)
+        return bare, w.scale, self._dots(self._activations(ones, ones), bare)
 
     def accumulate(self, total: jax.Array, x: Any, w: Any) -> jax.Array:
-        (x, shift), (w, sums) = x, w
-        return total + (self._dots(x, w)[:, 0] + shift * sums) * w.scale * x.scale
+        (x, shift), (w, scale, sums) = x, w
+        return total + (self._dots(x, w) + shift * sums) * scale * x.scale
 
 
 def step_of(problem: Problem, *, single_tile: bool = False, in_words: bool = False) -> Step:

@@ -314,7 +314,6 @@ class ByteStep:
         return _Weights(primitives.unrolled(codes), sub, terms.scale, Scales.of(terms).minimum)
 
     def _dots(self, x: _Activations, w: _Weights) -> jax.Array:
-        """`[m, scales, rows]`."""
         m, rows = len(x.codes), w.codes.shape[-1]
         scales = 1 if w.scale is None else len(w.scale)
         groups = (scales, self._groups // scales)
@@ -323,17 +322,16 @@ class ByteStep:
             x.codes.reshape(m, *groups, -1, QUAD),
             None if x.offsets is None else x.offsets.reshape(m, *groups, -1, x.offsets.shape[-1]),
             None if w.sub is None else w.sub.reshape(*groups, rows),
+            None if w.scale is None else jnp.broadcast_to(w.scale, (scales, rows)),
             run_length=self._run_length,
             wide=self.levels.wide,
             short=self.format.group_size * self.levels.reach * self._LARGEST_X < 2**15,
             full=self._LARGEST_X > INT8_MAX,
+            may_loop=self.format.codebook is None,
         )
 
     def accumulate(self, total: jax.Array, x: _Activations, w: _Weights) -> jax.Array:
-        dots = self._dots(x, w)
-        if w.scale is not None:
-            dots *= w.scale[jnp.newaxis]
-        total += dots.sum(1) * x.scale
+        total += self._dots(x, w) * x.scale
         # As a matrix product, a large tile's sums stay in registers.
         is_large = w.minimum is not None and len(w.minimum) > 1 and len(total) > _FEW_ROWS
         times = _over_groups_by_dot if is_large else over_groups

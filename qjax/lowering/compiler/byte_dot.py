@@ -11,6 +11,7 @@ from qjax.lowering.compiler.rules import Site, rule
 from qjax.pallas import primitives
 
 _LOOP_QUADS = 16  # In one trip of a loop over groups.
+_LONGEST_DOTS = 256  # Of straight-line code that decodes as it goes.
 
 
 class _ByteDot:
@@ -44,6 +45,9 @@ class _ByteDot:
 
     def sub(self, group: Index, start: int) -> Vector:
         return self._weights("sub", start, group)
+
+    def scale(self, start: int) -> Vector:
+        return self._weights("scale", start)
 
     def x(self, row: int, group: Index, quad: int) -> Vector:
         return self._word("x", row, group, quad)
@@ -179,6 +183,7 @@ def _byte_dot(
     wide: bool,
     short: bool,
     full: bool,
+    may_loop: bool,
 ) -> Array:
     ctx, b = site.ctx, site.builder
     named = dict(zip(names, operands, strict=True))
@@ -196,11 +201,14 @@ def _byte_dot(
         return _terms_by_halves(dot, group) if full else _terms_by_magnitudes(dot, group)
 
     result = Buffer.allocate(ctx, site.shape, site.dtype)
-    for scale in range(site.shape[1]):
+    scaled: dict[tuple[int, int], Vector] = {}
+    for scale in range(named["x"].shape[1]):
         dot = _ByteDot(ctx, named, scale)
         totals = {cell: Variable(b, zero) for cell in dot.cells}
-        # Codes that are already decoded need no constant shifts, and a short loop runs faster.
-        unroll = max(1, _LOOP_QUADS // dot.quads) if named["codes"].in_memory else dot.groups
+        # Short code runs faster, even if decoding then needs shifts that are not constants.
+        is_long = may_loop and len(dot.cells) * dot.groups * dot.quads > _LONGEST_DOTS
+        loops = is_long or named["codes"].in_memory
+        unroll = max(1, _LOOP_QUADS // dot.quads) if loops else dot.groups
         for group in machine_loop(b, dot.groups, unroll):
             for cell, term in terms(dot, group):
                 if scales_sums:
@@ -208,8 +216,14 @@ def _byte_dot(
                 else:
                     total = b.binary("add", totals[cell].get(), term)
                 totals[cell].set(ctx.pin(total))
-        for row, start in dot.cells:
-            total = b.resize(totals[row, start].get(), dot.width(start))
+        for cell in dot.cells:
+            total = totals[cell].get()
             total = total if total.element == "float" else b.cast("sitofp", total, "float")
-            result.store((row, scale, start), total)
+            if cell in scaled:
+                total = ctx.pin(b.intrinsic("fma", total, dot.scale(cell[1]), scaled[cell]))
+            elif "scale" in named:
+                total = b.binary("fmul", total, dot.scale(cell[1]))
+            scaled[cell] = total
+    for (row, start), total in scaled.items():
+        result.store((row, start), b.resize(total, dot.width(start)))
     return result.read()

@@ -24,8 +24,15 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     def clamped(places: Vector) -> Vector:
         return b.intrinsic("umin", places, like(places, len(values) - 1))
 
-    if ctx.target.word_lookup and len(values) <= _MOST_REGISTERS * ctx.target.lanes:
-        return map_vectors(site, lambda places: _in_registers(b, values, clamped(places)), index)
+    words = values.view(np.uint32)
+    most = _MOST_REGISTERS * ctx.target.lanes * (2 if _gap(words) else 1)
+    if ctx.target.word_lookup and len(values) <= most:
+
+        def find(places: Vector) -> Vector:
+            found = _in_registers(b, words, b.resize(clamped(places), ctx.target.lanes))
+            return b.cast("bitcast", b.resize(found, places.width), element)
+
+        return map_vectors(site, find, index)
 
     # Lanes leave a register faster through memory than by extraction, provided that they are
     # stored well before they are loaded. `volatile` keeps LLVM from undoing that.
@@ -42,7 +49,8 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
         else:
             place = b.pure(f"extractelement {clamped(places)}, i32 {lane}")
         wide = b.pure(f"zext i32 {place} to i64")
-        return b.pure(f"load {element}, {b.typed(b.offset(pointer, wide, element))}")
+        in_turn = "volatile" if places in spills else ""
+        return b.pure(f"load {in_turn} {element}, {b.typed(b.offset(pointer, wide, element))}")
 
     def gather(places: Vector) -> Vector:
         return b.assemble([entry(places, lane) for lane in range(places.width)], element)
@@ -50,17 +58,27 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     return map_vectors(site, gather, index)
 
 
-def _in_registers(b: Builder, table: np.ndarray, places: Vector) -> Vector:
+def _gap(words: np.ndarray) -> int:
+    """A shift after which a word's bits miss those of all the others, or 0 if there is none."""
+    used = int(np.bitwise_or.reduce(words))
+    return next((by for by in range(1, 33 - used.bit_length()) if not used & (used << by)), 0)
+
+
+def _in_registers(b: Builder, words: np.ndarray, places: Vector) -> Vector:
     """Looks in each two registers of the table. Each higher bit then halves what was found."""
     assert b.target.word_lookup
-    lanes, size = b.target.lanes, max(2 * b.target.lanes, 1 << (len(table) - 1).bit_length())
-    whole = b.resize(places, lanes)
+    lanes = b.target.lanes
+    words = np.resize(words, max(2 * lanes, 1 << (len(words) - 1).bit_length()))
+    if len(words) > 2 * lanes and (gap := _gap(words)):  # Its two halves fit the same words.
+        low, high = words.reshape(2, -1)
+        both = _in_registers(b, low | (high << gap), places)
+        found = _chosen(b, [both, b.binary("lshr", both, gap)], places, len(low))
+        return b.binary("and", found, int(np.bitwise_or.reduce(words)))
     found = [
-        b.call(b.target.word_lookup, whole, constant(low, "i32"), whole, constant(high, "i32"))
-        for low, high in np.resize(table.view(np.int32), size).reshape(-1, 2, lanes).tolist()
+        b.call(b.target.word_lookup, places, constant(low, "i32"), places, constant(high, "i32"))
+        for low, high in words.view(np.int32).reshape(-1, 2, lanes).tolist()
     ]
-    result = b.resize(_chosen(b, found, whole, 2 * lanes), places.width)
-    return b.cast("bitcast", result, "float") if table.dtype.kind == "f" else result
+    return _chosen(b, found, places, 2 * lanes)
 
 
 def _chosen(b: Builder, entries: Sequence[Vector], codes: Vector, bit: int) -> Vector:

@@ -33,6 +33,8 @@ def _features(triple: str) -> llvm.FeatureMap:
     if on_arm and "linux" in triple:
         capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP))
         features |= {name: bool((capabilities >> bit) & 1) for name, bit in _ARM_HWCAP_BITS.items()}
+    if triple.startswith("x86"):  # Or LLVM splits a `pair_add` in two, to shorten its latency.
+        features["fast-dpwssd"] = True
     return features
 
 
