@@ -18,6 +18,7 @@ from qjax.formats.qarray.rows import drop_padding_rows, pad_columns, stored_rows
 from qjax.formats.qarray.views import checked_words, is_permuted
 from qjax.lowering import select
 from qjax.pallas.problem import Config
+from qjax.pallas.routes import Routing
 
 _KERNEL_DTYPES = (jnp.float32, jnp.bfloat16, jnp.float16)
 
@@ -40,6 +41,10 @@ class Call:
         assert self.request is not None
         request = dataclasses.replace(self.request, transposed=True, int8=False, in_bytes=False)
         return dataclasses.replace(self, request=request)
+
+    def routed(self, routing: Routing | None) -> "Call":
+        assert self.request is not None
+        return dataclasses.replace(self, request=dataclasses.replace(self.request, routing=routing))
 
     def prepare(self, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         """x as the kernels take it, and any factor that each row of the result then lacks."""

@@ -1,7 +1,6 @@
 """gather_qmatmul: a mixture of experts, as one grouped product."""
 
 import functools
-import math
 from typing import Any
 
 import jax
@@ -26,8 +25,7 @@ from qjax.formats.qarray.views import (
     single_view,
 )
 from qjax.pallas.problem import Config
-
-_DECODE_COST = 4  # Decoding a matrix takes about as long as multiplying it by this many rows.
+from qjax.pallas.routes import Routing, in_padded_groups
 
 
 def gather_qmatmul(
@@ -116,55 +114,23 @@ def _routed(
     used = ids.reshape(-1, 1) >= 0
     rows = jnp.broadcast_to(x if x.ndim == 3 else x[:, np.newaxis], (*ids.shape, k)).reshape(-1, k)
     # An unused group's result may be anything. That goes for its gradient too, hence both masks.
-    rows = jnp.where(used, rows, 0)
-    if ids.size <= choices:  # Few tokens share an expert, so each choice is a group of its own.
-        y = _multiply(call, rows[:, np.newaxis], experts, ids.ravel())[:, 0]
-    else:
-        size = _group_size(ids.size / choices)
-        group_ids, slots = _sort_into_groups(ids.ravel(), count, size)
-        sources = jnp.full(group_ids.size * size, ids.size, jnp.int32)
-        sources = sources.at[slots].set(jnp.arange(ids.size, dtype=jnp.int32), mode="drop")
-        grouped = rows.at[sources].get(mode="fill", fill_value=0).reshape(-1, size, k)
-        y = lax.collapse(_multiply(call, grouped, experts, group_ids), 0, 2)
-        y = y.at[slots].get(mode="clip")
+    rows = jnp.where(used, rows, 0)[:, np.newaxis]
+    # If few tokens share an expert, sorting them gains nothing.
+    routing = Routing(count, choices) if ids.size > choices else None
+    y = _multiply(call, rows, experts, ids.ravel(), routing)[:, 0]
     return jnp.where(used, y, 0).reshape(*ids.shape, n)
 
 
-def _group_size(load: float) -> int:
-    """Rows in a group, for experts that get `load` rows on average.
+def _multiply(
+    call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array, routing: Routing | None
+) -> jax.Array:
+    """`[rows, 1, N]` from x `[rows, 1, K]` and an expert for each row."""
 
-    An expert fills `load / size + 1/2` groups, and each costs `size + _DECODE_COST`. This is the
-    power of two nearest to where the product is least.
-    """
-    return 2 ** round(math.log2(math.sqrt(2 * _DECODE_COST * load)))
-
-
-def _sort_into_groups(ids: jax.Array, experts: int, size: int) -> tuple[jax.Array, jax.Array]:
-    """The expert of each group of `size` rows, and the slot among those rows for each of `ids`.
-
-    There are as many groups as the worst routing needs; those that this one does not need get -1.
-    A negative id gets a slot past the end.
-    """
-    groups = (ids.size + min(experts, ids.size) * (size - 1)) // size
-    keys = jnp.where(ids < 0, experts, ids)
-    counts = jnp.zeros(experts + 1, jnp.int32).at[keys].add(1)
-    needed = (counts + size - 1) // size
-    group_ends = jnp.cumsum(needed, dtype=jnp.int32)
-    padding = (group_ends - needed) * size - (jnp.cumsum(counts, dtype=jnp.int32) - counts)
-
-    ranks = jnp.arange(ids.size, dtype=jnp.int32)
-    sorted_keys, order = lax.sort_key_val(keys, ranks)
-    slots = jnp.zeros_like(ids).at[order].set(ranks + padding[sorted_keys], unique_indices=True)
-    owners = jnp.searchsorted(
-        group_ends, jnp.arange(groups, dtype=jnp.int32), side="right", method="compare_all"
-    )
-    return jnp.where(owners < experts, owners, -1), jnp.where(ids < 0, groups * size, slots)
-
-
-def _multiply(call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array) -> jax.Array:
-    """`[G, M, N]` from x `[G, M, K]` and an expert for each group."""
-    if not isinstance(experts, QArray):
+    def dense(x: jax.Array, ids: jax.Array) -> jax.Array:
         return lax.map(lambda group: call.multiply_dense(group[0], experts[group[1]]), (x, ids))
+
+    if not isinstance(experts, QArray):
+        return in_padded_groups(dense, routing, x, ids) if routing else dense(x, ids)
     if is_view(experts):
         ids = jnp.where(ids < 0, ids, jnp.take(matrix_ids(experts), ids, mode="clip"))
-    return call.multiply(x, experts, ids)
+    return call.routed(routing).multiply(x, experts, ids)

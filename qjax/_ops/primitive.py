@@ -18,6 +18,7 @@ from qjax.formats.qarray.layout import as_one_stack, stored_shape
 from qjax.lowering import select
 from qjax.lowering.backend import Device
 from qjax.pallas.problem import Config, Problem
+from qjax.pallas.routes import Routing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,8 @@ class Request:
     """What a caller fixes about a product, apart from its operands. See `Problem`.
 
     Attributes:
+      routing: if there is one, groups have one row, and many share a matrix. They are then sorted
+        into larger groups, which are those of the `Problem`.
       tuning: whether tuning results may supply the config.
       generation: of those results, so that JAX's caches hold no lowering from older ones.
     """
@@ -34,6 +37,7 @@ class Request:
     in_bytes: bool = False
     precise: bool = False
     transposed: bool = False
+    routing: Routing | None = None
     backend: str | None = None
     config: Config | None = None
     tuning: bool = True
@@ -62,11 +66,15 @@ def problem_of(request: Request, x: Any, words: Sequence[Any]) -> Problem:
     """The problem that operands of these shapes pose."""
     format = request.format
     *leading, n, k = stored_shape(format, _by_field(format, words))
+    groups, m, _ = x.shape
+    if request.routing and groups:
+        m = request.routing.group_size(groups)
+        groups = request.routing.groups(groups, m)
     return Problem(
         format=format,
         matrices=math.prod(leading),
-        groups=x.shape[0],
-        m=x.shape[1],
+        groups=groups,
+        m=m,
         n=n,
         k=k,
         dtype=x.dtype,
@@ -116,7 +124,7 @@ def device_for(platform: str, *, exporting: bool = False) -> Device:
 def _result_type(x: Any, ids: Any, *words: Any, request: Request) -> Any:
     problem = problem_of(request, x, words)
     columns = problem.k if problem.transposed else problem.n
-    return x.update(shape=(problem.groups, problem.m, columns), dtype=jnp.float32, weak_type=False)
+    return x.update(shape=(*x.shape[:2], columns), dtype=jnp.float32, weak_type=False)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -> Any:
@@ -157,13 +165,16 @@ def _fold_batch(axes: Sequence[int | None], request: Request, *operands: jax.Arr
     (x, ids, *words), (x_axis, ids_axis, *word_axes) = operands, axes
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
     same_words = all(axis is None for axis in word_axes)
-    if same_words and ids_axis is None:
+    if same_words and ids_axis is None and not request.routing:
         assert x_axis is not None
         x = jnp.moveaxis(x, x_axis, 1)
         y = product(lax.collapse(x, 1, 3), ids, *words, request=request)
         return y.reshape(*x.shape[:3], y.shape[-1]).swapaxes(0, 1)
 
     x, ids = _compat.batch_in_front(x, x_axis, size), _compat.batch_in_front(ids, ids_axis, size)
+    if (routing := request.routing) and not (same_words and ids_axis is None):
+        routing = Routing(routing.matrices * size, routing.choices * size)
+        request = dataclasses.replace(request, routing=routing)
     if not same_words:
         words = [_compat.batch_in_front(*pair, size) for pair in zip(words, word_axes, strict=True)]
         matrices = math.prod(words[0].shape[1:-3])
@@ -182,9 +193,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
             return jnp.zeros(ctx.avals_out[0].shape, jnp.float32)
         device = device_for(platform, exporting=_compat.is_exporting(ctx))
         named = _by_field(request.format, [as_one_stack(array) for array in words])
-        return select.run(
-            problem, device, request.backend, request.config, request.tuning, (x, ids, named)
-        )
+        inputs = request.routing, x, ids, named
+        return select.run(problem, device, request.backend, request.config, request.tuning, inputs)
 
     def run(*operands: jax.Array) -> jax.Array:
         branches = {platform: functools.partial(run_on, platform) for platform in platforms}

@@ -42,7 +42,7 @@ class Workload:
     """
 
     def __init__(self, request: Request, problem: Problem, footprint: int) -> None:
-        self._request, self._problem = request, problem
+        self._request, self._problem = dataclasses.replace(request, routing=None), problem
         groups, m, n, k = problem.groups, problem.m, problem.n, problem.k
         self.repeats = min(max(1, _MULTIPLIES_A_CALL // (groups * m * n * k)), _MOST_REPEATS)
 

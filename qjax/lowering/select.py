@@ -12,6 +12,7 @@ from qjax.formats.qarray.layout import Words
 from qjax.lowering import hardware, tuned
 from qjax.lowering.backend import Backend, Device, Plan, Withdrawn, withdraw, withdrawal
 from qjax.pallas.problem import Config, Problem, given
+from qjax.pallas.routes import Routing
 
 # In order of preference. Every problem has "xla", so those after it run only by name.
 BACKENDS = ("cpu", "gpu", "xla", "triton", "mosaic", "interpret")
@@ -127,12 +128,12 @@ def run(
     backend: str | None,
     config: Config | None,
     tuning: bool,
-    operands: tuple[jax.Array, jax.Array, Words],
+    operands: tuple[Routing | None, jax.Array, jax.Array, Words],
 ) -> jax.Array:
-    """Traces the product of (x, ids, words), by another plan if the first turns out not to work."""
+    """`Plan.trace` of the operands, by another plan if the first turns out not to work."""
     chosen = plan(problem, device, backend, config, tuning=tuning)
     try:
-        return chosen.run(*operands)
+        return chosen.trace(*operands)
     except Withdrawn:
         pass
     except Drift as drift:
@@ -146,7 +147,7 @@ def run(
             "qmatmul(..., backend='xla') runs any decode."
         )
         raise
-    return plan(problem, device, backend, config, tuning=tuning).run(*operands)
+    return plan(problem, device, backend, config, tuning=tuning).trace(*operands)
 
 
 def reasons_against(problem: Problem, device: Device, chosen: str) -> Mapping[str, str]:

@@ -3,28 +3,53 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from qjax.formats.qarray.layout import Words
-from qjax.pallas import matmul, transposed
+from qjax.pallas import matmul, routed, transposed
 from qjax.pallas.matmul import Launch, Tiling
 from qjax.pallas.problem import Problem
+from qjax.pallas.routes import Routes, Routing, sort_into_groups
 from qjax.pallas.shifted_step import step_of
+from qjax.pallas.steps import Step
 
-# A function of (launch, x, ids, words) that does nothing but launch kernels, and what runs one.
-Kernels = Callable[[Launch, jax.Array, jax.Array, Words], jax.Array]
-Runner = Callable[[Kernels, jax.Array, jax.Array, Words], jax.Array]
+# A function of (launch, x, ids or routes, words) that only launches kernels, and what runs one.
+Kernels = Callable[[Launch, jax.Array, Any, Words], jax.Array]
+Runner = Callable[[Kernels, jax.Array, Any, Words], jax.Array]
+
+
+def _with_step(problem: Problem, tiling: Tiling) -> tuple[Problem, Step]:
+    step = step_of(problem, single_tile=tiling.tiles_m == 1, in_words=tiling.in_words)
+    return dataclasses.replace(problem, format=step.format), step
+
+
+def multiply_routed(
+    problem: Problem,
+    tiling: Tiling,
+    runner: Runner,
+    routing: Routing,
+    x: jax.Array,
+    ids: jax.Array,
+    words: Words,
+) -> jax.Array:
+    def forward(launch: Launch, x: jax.Array, routes: Routes, words: Words) -> jax.Array:
+        own, step = _with_step(problem, tiling)
+        activations = routed.prepare(own, tiling, step, launch, x, routes)
+        return routed.forward(own, tiling, step, launch, words, activations, routes)
+
+    routes = sort_into_groups(ids, routing, tiling.tile_m)
+    return runner(forward, x.astype(jnp.float32), routes, dict(words))
 
 
 def multiply(
     problem: Problem, tiling: Tiling, runner: Runner, x: jax.Array, ids: jax.Array, words: Words
 ) -> jax.Array:
     def forward(launch: Launch, x: jax.Array, ids: jax.Array, words: Words) -> jax.Array:
-        step = step_of(problem, single_tile=tiling.tiles_m == 1, in_words=tiling.in_words)
-        own = dataclasses.replace(problem, format=step.format)
+        own, step = _with_step(problem, tiling)
         activations = matmul.prepare_by_kernel(own, tiling, step, launch, x)
         return matmul.forward(own, tiling, step, launch, words, activations, ids)
 

@@ -9,7 +9,7 @@ A CPU goes through a program's tiles in a loop. On a GPU, each has its own threa
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -101,24 +101,37 @@ def load_block(
     return words
 
 
+def prepared_types(problem: Problem, tiling: Tiling, step: Step) -> tuple[list[Any], Any]:
+    """The leaves of a prepared tile of x, each `[blocks, tile_m, ...]`, and their structure."""
+    shape = problem.blocks, tiling.tile_m, problem.format.block_size
+    blocks = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.tree.flatten(jax.eval_shape(jax.vmap(step.prepare), blocks))
+
+
+def prepare_row(
+    problem: Problem, step: Step, row_ref: Ref, part_refs: Sequence[Ref], row: jax.Array
+) -> None:
+    """Fills one row of a prepared tile from `[1, k]`."""
+    size = problem.format.block_size
+
+    @pl.loop(0, problem.blocks)
+    def _(block: jax.Array) -> None:
+        values = step.prepare(row_ref[:, pl.ds(block * size, size)])
+        for ref, value in zip(part_refs, jax.tree.leaves(values), strict=True):
+            ref[block, pl.ds(row, 1)] = value
+
+
 def prepare_by_kernel(
     problem: Problem, tiling: Tiling, step: Step, launch: Launch, x: jax.Array
 ) -> Any:
     """`step.prepare` of each tile and block of x, as `[groups, tiles, blocks, tile_m, ...]`."""
-    size = problem.format.block_size
-    outer = (problem.groups, tiling.programs_m * tiling.tiles_m, problem.blocks)
-    parts, structure = jax.tree.flatten(
-        jax.eval_shape(step.prepare, jax.ShapeDtypeStruct((tiling.tile_m, size), jnp.float32))
-    )
+    outer = problem.groups, tiling.programs_m * tiling.tiles_m
+    parts, structure = prepared_types(problem, tiling, step)
 
     def kernel(x_ref: Ref, *part_refs: Ref) -> None:
         @pl.loop(0, tiling.tile_m)
         def _(row: jax.Array) -> None:
-            @pl.loop(0, problem.blocks)
-            def _(block: jax.Array) -> None:
-                values = step.prepare(x_ref[pl.ds(row, 1), pl.ds(block * size, size)])
-                for ref, value in zip(part_refs, jax.tree.leaves(values), strict=True):
-                    ref[block, pl.ds(row, 1)] = value
+            prepare_row(problem, step, x_ref.at[pl.ds(row, 1)], part_refs, row)
 
     def spec(shape: tuple[int, ...]) -> pl.BlockSpec:
         return pl.BlockSpec((None, None, *shape), lambda g, i: (g, i, *(0 for _ in shape)))
@@ -126,9 +139,9 @@ def prepare_by_kernel(
     call = launch(
         kernel,
         [jax.ShapeDtypeStruct(outer + part.shape, part.dtype) for part in parts],
-        grid=outer[:2],
+        grid=outer,
         in_specs=[pl.BlockSpec((None, tiling.tile_m, problem.k), lambda g, i: (g, i, 0))],
-        out_specs=[spec((problem.blocks, *part.shape)) for part in parts],
+        out_specs=[spec(part.shape) for part in parts],
     )
     return jax.tree.unflatten(structure, call(x))
 
@@ -172,15 +185,18 @@ def forward(
         def inputs(tile: jax.Array | int, block: jax.Array) -> Any:
             return jax.tree.map(lambda ref: ref[tile, first_block + block], x_refs)
 
-        operands = problem, t, step, inputs, weights, y_ref
-        in_place = functools.partial(_decode_in_place, *operands)
+        def write(tile: jax.Array, subgroup: jax.Array, total: jax.Array) -> None:
+            y_ref[pl.ds(tile * t.tile_m, t.tile_m), pl.ds(subgroup * t.lanes, t.lanes)] = total
+
+        operands = problem, t, step, inputs, weights
+        in_place = functools.partial(_decode_in_place, *operands, y_ref)
         if t.threads:
             outer, share, inner = (pl.program_id(3 + axis) for axis in range(THREAD_AXES))
             multiply = functools.partial(in_place, outer * t.threads.spacing + inner, share)
         elif t.tiles_m == 1:
             multiply = functools.partial(pl.loop(0, t.subgroups), in_place)
         else:
-            multiply = functools.partial(_decode_by_panels, *operands)
+            multiply = functools.partial(decode_by_panels, *operands, write, t.tiles_m, t.tiles_m)
         pl.when(matrix >= 0)(multiply)
 
     def x_spec(array: jax.Array) -> pl.BlockSpec:
@@ -231,9 +247,17 @@ def _decode_in_place(
     )
 
 
-def _decode_by_panels(
-    problem: Problem, t: Tiling, step: Step, inputs: Reader, weights: Reader, y_ref: Ref
+def decode_by_panels(
+    problem: Problem,
+    t: Tiling,
+    step: Step,
+    inputs: Reader,
+    weights: Reader,
+    write: Callable[[jax.Array, jax.Array, jax.Array], None],
+    tiles: jax.Array | int,
+    most_tiles: int,
 ) -> None:
+    """A program's sums with so many `tiles` of x. `write` gets each by its tile and subgroup."""
     one_block = {
         field.name: jax.ShapeDtypeStruct((field.words, t.lanes), field.word_dtype)
         for field in problem.format.fields
@@ -241,7 +265,7 @@ def _decode_by_panels(
     parts, structure = jax.tree.flatten(jax.eval_shape(step.decode, one_block))
 
     def for_each_tile(body: Callable[[jax.Array, jax.Array], None]) -> None:
-        @pl.loop(0, t.tiles_m)
+        @pl.loop(0, tiles)
         def _(tile: jax.Array) -> None:
             pl.loop(0, t.subgroups)(functools.partial(body, tile))
 
@@ -272,13 +296,10 @@ def _decode_by_panels(
                     0, t.depth, add_block, totals[tile, subgroup]
                 )
 
-        @for_each_tile
-        def write(tile: jax.Array, subgroup: jax.Array) -> None:
-            place = pl.ds(tile * t.tile_m, t.tile_m), pl.ds(subgroup * t.lanes, t.lanes)
-            y_ref[place] = totals[tile, subgroup]
+        for_each_tile(lambda tile, subgroup: write(tile, subgroup, totals[tile, subgroup]))
 
     pl.run_scoped(
         run,
-        scratch((t.tiles_m, t.subgroups, t.tile_m, t.lanes)),
+        scratch((most_tiles, t.subgroups, t.tile_m, t.lanes)),
         *[scratch((t.subgroups, t.depth, *part.shape), part.dtype) for part in parts],
     )

@@ -7,7 +7,8 @@ loads.
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from qjax import _compat
 from qjax.lowering import decodes, row_lanes
@@ -52,8 +53,14 @@ def plan(problem: Problem, device: Device, config: Config) -> Plan:
     config, tiling = row_lanes.sizes_for(
         "cpu", problem, registers_of(target), config, num_threads=available
     )
-    runner = product.runner(problem, tiling, min(config.num_threads or 1, machine.cores()), target)
-    return Plan("cpu", config, functools.partial(in_loops.multiply, problem, tiling, runner))
+    threads = min(config.num_threads or 1, machine.cores())
+
+    def bound(multiply: Callable[..., Any], routed: bool) -> Callable[..., Any]:
+        runner = product.runner(problem, tiling, threads, target, routed)
+        return functools.partial(multiply, problem, tiling, runner)
+
+    run_routed = None if problem.transposed else bound(in_loops.multiply_routed, routed=True)
+    return Plan("cpu", config, bound(in_loops.multiply, routed=False), run_routed)
 
 
 def candidates(problem: Problem, device: Device) -> Iterable[Config]:

@@ -77,7 +77,7 @@ def run(equation: JaxprEqn, operands: Sequence[jax.Array], target: Target) -> li
         slots[source] = len(call.inputs) + output
 
     moved = sum(spec.type.size * spec.type.dtype.itemsize for spec in (*call.inputs, *call.outputs))
-    grain = 1 + _GRAIN_BYTES * grid.parallel_programs(call) // max(1, moved)
+    grain = 1 + _GRAIN_BYTES * grid.parallel_programs(call, grid.Hints()) // max(1, moved)
     stage = program.Stage(call, slots, grain=grain)
     loaded = program.build([stage], program.available_threads(), _keeping_bits(call, target)).load()
     results = loaded(*arguments, aliases=aliases)

@@ -21,14 +21,18 @@ class Hints:
     Attributes:
       unroll: values of up to this many vectors become straight-line code.
       prefetch: for inputs that are streamed, by their number, how many bytes to fetch ahead.
+      independent: no two programs write the same element, even if they share a block.
     """
 
     unroll: int = 16
     prefetch: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    independent: bool = False
 
 
-def parallel_axes(call: PallasCall) -> list[int]:
+def parallel_axes(call: PallasCall, hints: Hints) -> list[int]:
     """The grid axes along which programs share no scratch, and no block that either writes."""
+    if hints.independent:
+        return list(range(len(call.grid)))
 
     def separations(axis: int, operand: BlockedOperand) -> set[tuple[int, int]]:
         """The operand's axes that this grid axis walks along, each with the size of its blocks."""
@@ -70,9 +74,9 @@ def _inputs_to_keep(call: PallasCall) -> list[int]:
     return kept
 
 
-def parallel_programs(call: PallasCall) -> int:
+def parallel_programs(call: PallasCall, hints: Hints) -> int:
     """How many independent programs the call has."""
-    return math.prod(call.grid[axis] for axis in parallel_axes(call)) * (0 not in call.grid)
+    return math.prod(call.grid[axis] for axis in parallel_axes(call, hints)) * (0 not in call.grid)
 
 
 def emit_function(
@@ -85,10 +89,10 @@ def emit_function(
     b = Builder(module)
     ctx = Context(b, hints.unroll)
     pointers = [b.pure(f"load ptr, ptr {b.offset('%buffers', 8 * slot)}") for slot in slots]
-    parallel = parallel_axes(call)
+    parallel = parallel_axes(call, hints)
     serial = [axis for axis in range(len(call.grid)) if axis not in parallel]
     with b.count("%begin", "%end") as counter:
-        flat = indices.unknown(counter, 0, max(0, parallel_programs(call) - 1))
+        flat = indices.unknown(counter, 0, max(0, parallel_programs(call, hints) - 1))
         outer = indices.unravel(b, flat, [max(1, call.grid[axis]) for axis in parallel])
         scratch = [Buffer.allocate(ctx, ref.shape, ref.dtype) for ref in call.scratch]
         for inner in machine_loop_nest(b, [call.grid[axis] for axis in serial]):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -27,13 +28,11 @@ _UNROLL = 128  # Enough for all that a step does to a tile of sums.
 _PREFETCH_WEIGHTS = 1 << 14  # On their way from memory, in all of a subgroup's rows.
 _GRAIN = 1 << 16  # Multiply-adds that take about as long as handing them to another thread.
 
-_programs: dict[tuple[Problem, Tiling, int, Target], program.Loaded] = {}
+_programs: dict[Hashable, program.Loaded] = {}
 
 
-def runner(problem: Problem, tiling: Tiling, threads: int, target: Target) -> Runner:
+def runner(problem: Problem, tiling: Tiling, threads: int, target: Target, routed: bool) -> Runner:
     """Compiles the product's kernels, the first time that they are asked for, and calls them."""
-
-    key = problem, tiling, threads, target
 
     def build(kernels: Kernels, operands: Any) -> bytes:
         types = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), operands)
@@ -41,9 +40,11 @@ def runner(problem: Problem, tiling: Tiling, threads: int, target: Target) -> Ru
             traced = jax.make_jaxpr(functools.partial(kernels, pl.pallas_call))(*types)
             jaxpr = _compat.in_plain_primitives(traced).jaxpr
         with decodes.blaming_jax(problem.format):
-            return program.build(_stages(problem, tiling, jaxpr), threads, target).to_bytes()
+            stages = _stages(problem, tiling, jaxpr, routed)
+            return program.build(stages, threads, target).to_bytes()
 
     def run(kernels: Kernels, *operands: Any) -> jax.Array:
+        key = problem, tiling, threads, target, *(a.shape for a in jax.tree.leaves(operands))
         if key not in _programs or dump_folder():
             make = functools.partial(build, kernels, operands)
             is_known = registry.is_built_in(problem.format)  # Another's name may outlive its code.
@@ -63,7 +64,7 @@ def emit_decode(target: Target, format: Format) -> None:
     program.build([program.Stage(call, range(len(words) + 1))], 1, target)
 
 
-def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr) -> list[program.Stage]:
+def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr, routed: bool) -> list[program.Stage]:
     results = [variable for equation in jaxpr.eqns for variable in equation.outvars]
     slots: dict[Any, int] = dict(zip([*jaxpr.invars, *results], itertools.count()))
     # The weights are the first inputs of the last kernel, in the order of their names.
@@ -82,12 +83,14 @@ def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr) -> list[program.Stag
         call = _compat.read_pallas_call(equation)
         multiplies = equation is jaxpr.eqns[-1]
         program_work = work * (problem.n if multiplies else TILE) / math.prod(call.grid)
+        unroll = 32 if problem.transposed else _UNROLL
         stages.append(
             program.Stage(
                 call,
                 [slots[variable] for variable in (*equation.invars, *equation.outvars)],
-                grid.Hints(32 if problem.transposed else _UNROLL, prefetch if multiplies else {}),
+                grid.Hints(unroll, prefetch if multiplies else {}, independent=routed),
                 grain=math.ceil(_GRAIN / program_work),
+                uneven=routed,
             )
         )
     return stages

@@ -24,12 +24,14 @@ class Stage:
     Attributes:
       slots: for each of its inputs and outputs, the number of the program's buffer.
       grain: the fewest parallel programs that are worth handing to another thread.
+      uneven: some of them take much longer than others.
     """
 
     call: PallasCall
     slots: Sequence[int]
     hints: grid.Hints = dataclasses.field(default_factory=grid.Hints)
     grain: int = 1
+    uneven: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +72,14 @@ def available_threads() -> int:
     return max(1, machine.cores() // jax.local_device_count("cpu"))
 
 
-def _ranges(programs: int, threads: int, grain: int) -> Iterator[tuple[int, int]]:
+def _ranges(stage: Stage, threads: int) -> Iterator[tuple[int, int]]:
     """Tasks that start large, to be few, and end small, so that threads finish together."""
-    smallest = max(grain, programs // (threads * _MOST_TASKS_PER_THREAD))
+    programs = grid.parallel_programs(stage.call, stage.hints)
+    smallest = max(stage.grain, programs // (threads * _MOST_TASKS_PER_THREAD))
     begin = 0
     while begin < programs:
-        share = programs if threads == 1 else max(smallest, (programs - begin) // (2 * threads))
+        fair = 0 if stage.uneven else (programs - begin) // (2 * threads)
+        share = programs if threads == 1 else max(smallest, fair)
         yield begin, min(programs, begin + share)
         begin += share
 
@@ -90,7 +94,7 @@ def build(stages: Sequence[Stage], threads: int, target: Target) -> Program:
         needed = grid.emit_function(module, name, stage.call, stage.slots, stage.hints)
         tasks += [
             f"%Task {{ ptr @{name}, i64 {begin}, i64 {end}, i64 {earlier} }}"
-            for begin, end in _ranges(grid.parallel_programs(stage.call), threads, stage.grain)
+            for begin, end in _ranges(stage, threads)
         ]
         arena_bytes, widest = max(arena_bytes, needed), max(widest, len(tasks) - earlier)
     threads = max(1, min(threads, widest))
