@@ -172,14 +172,15 @@ def _fold_batch(axes: Sequence[int | None], request: Request, *operands: jax.Arr
         return y.reshape(*x.shape[:3], y.shape[-1]).swapaxes(0, 1)
 
     x, ids = _compat.batch_in_front(x, x_axis, size), _compat.batch_in_front(ids, ids_axis, size)
-    if (routing := request.routing) and not (same_words and ids_axis is None):
-        routing = Routing(routing.matrices * size, routing.choices * size)
-        request = dataclasses.replace(request, routing=routing)
     if not same_words:
         words = [_compat.batch_in_front(*pair, size) for pair in zip(words, word_axes, strict=True)]
         matrices = math.prod(words[0].shape[1:-3])
         first = lax.broadcasted_iota(jnp.int32, ids.shape, 0) * matrices
         ids = jnp.where(ids < 0, ids, first + jnp.minimum(ids, matrices - 1))
+    if routing := request.routing:
+        named = min(routing.matrices * size, math.prod(words[0].shape[:-3]))
+        routing = Routing(named, routing.choices * named // routing.matrices)
+        request = dataclasses.replace(request, routing=routing)
     y = product(lax.collapse(x, 0, 2), ids.ravel(), *words, request=request)
     return y.reshape(*x.shape[:3], y.shape[-1])
 

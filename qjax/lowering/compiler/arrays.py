@@ -8,7 +8,7 @@ reductions, dots and loop carries walk over a value, unrolled if it is small and
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.experimental import pallas as pl
@@ -178,6 +178,19 @@ def row_major_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+class Stream(NamedTuple):
+    """How memory is going to be read, so that it can be fetched early. All in bytes.
+
+    Attributes:
+      ahead: how far before each load to fetch.
+      run, gap: after each run of this length, reading goes on beyond a gap.
+    """
+
+    ahead: int
+    run: int = 0
+    gap: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Buffer:
     """A strided view of memory: a Pallas ref, or a temporary.
@@ -185,7 +198,7 @@ class Buffer:
     Attributes:
       pointer: the start of the whole allocation, which all its views share.
       offset, strides: in elements.
-      prefetch: how many bytes ahead of each load to fetch, if any.
+      stream: if loads are to prefetch.
       piece: if the memory never changes, the most bytes that loads of its words fetch together.
         It divides the allocation's size and alignment.
     """
@@ -196,7 +209,7 @@ class Buffer:
     dtype: DType
     strides: Shape
     offset: Index = 0
-    prefetch: int = 0
+    stream: Stream | None = None
     piece: int = 0
 
     @classmethod
@@ -234,6 +247,18 @@ class Buffer:
         word = b.binary("lshr", b.shuffle(words, [fixed % piece // 4]), 8 * (fixed % 4))
         return numbers.resize_integer(b, word, f"i{8 * size}", signed=False)
 
+    def _prefetch(self, offset: Index, stream: Stream) -> None:
+        b, (varying, fixed) = self.ctx.builder, indices.split_constant(offset)
+        base = self._address(varying)
+        if stream.gap:
+            place = indices.emit(b, indices.divide(b, varying, stream.run)[1])
+            crosses = b.pure(f"icmp sge i64 {place}, {stream.run - stream.ahead}")
+            base = b.offset(base, b.pure(f"select i1 {crosses}, i64 {stream.gap}, i64 0"))
+        ahead = b.offset(base, fixed + stream.ahead)
+        nearness = 3 if stream.ahead <= _NEAR_BYTES else 2  # To the first or the second cache.
+        b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 {nearness}, i32 1)")
+
     def load(self, position: Position, width: int = 1, axis: int = -1) -> Vector:
         b = self.ctx.builder
         if width > 1 and self.strides[axis] != 1:
@@ -243,11 +268,8 @@ class Buffer:
             stored = b.cast("bitcast", bits, element, width)
             return numbers.from_memory(b, self.ctx.target, stored, self.dtype)
         pointer = self._address(offset)
-        if self.prefetch and indices.split_constant(offset)[1] % CACHE_LINE == 0:
-            b.module.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-            ahead = b.offset(pointer, self.prefetch)
-            nearness = 3 if self.prefetch <= _NEAR_BYTES else 2  # To the first or the second cache.
-            b.statement(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 {nearness}, i32 1)")
+        if self.stream and indices.split_constant(offset)[1] % CACHE_LINE == 0:
+            self._prefetch(offset, self.stream)
         stored = b.load(pointer, element, width, self._alignment(offset))
         return numbers.from_memory(b, self.ctx.target, stored, self.dtype)
 

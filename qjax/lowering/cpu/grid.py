@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from qjax import _compat
 from qjax._compat import BlockedOperand, PallasCall
 from qjax.lowering.compiler import index as indices
-from qjax.lowering.compiler.arrays import Buffer, Context
+from qjax.lowering.compiler.arrays import Buffer, Context, Stream
 from qjax.lowering.compiler.blocks import block_of, block_sizes, padded_shape
 from qjax.lowering.compiler.ir import Builder, Module
 from qjax.lowering.compiler.loops import machine_loop_nest
@@ -20,12 +20,12 @@ class Hints:
 
     Attributes:
       unroll: values of up to this many vectors become straight-line code.
-      prefetch: for inputs that are streamed, by their number, how many bytes to fetch ahead.
+      streams: the inputs to prefetch, by their number.
       independent: no two programs write the same element, even if they share a block.
     """
 
     unroll: int = 16
-    prefetch: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    streams: Mapping[int, Stream] = dataclasses.field(default_factory=dict)
     independent: bool = False
 
 
@@ -99,7 +99,7 @@ def emit_function(
             ids = dict(zip(parallel + serial, outer + inner, strict=True))
             at = dataclasses.replace(ctx, program_ids=tuple(ids[axis] for axis in sorted(ids)))
             blocks = [
-                block_of(at, operand, pointers[number], hints.prefetch.get(number, 0))
+                block_of(at, operand, pointers[number], hints.streams.get(number))
                 for number, operand in enumerate((*call.inputs, *call.outputs))
             ]
             for number in _inputs_to_keep(call):  # An input is as it was when its program began.

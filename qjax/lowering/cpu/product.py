@@ -12,9 +12,12 @@ from jax.extend.core import Jaxpr
 
 from qjax import _compat
 from qjax.formats import registry
+from qjax.formats.field import Field
 from qjax.formats.format import Format
 from qjax.formats.qarray.layout import TILE, word_types
 from qjax.lowering import decodes
+from qjax.lowering.compiler.arrays import Stream
+from qjax.lowering.compiler.ir import CACHE_LINE
 from qjax.lowering.compiler.machine import dump_folder
 from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import grid, program
@@ -64,15 +67,25 @@ def emit_decode(target: Target, format: Format) -> None:
     program.build([program.Stage(call, range(len(words) + 1))], 1, target)
 
 
+def _stream(problem: Problem, tiling: Tiling, field: Field) -> Stream:
+    block = TILE * field.count * field.bits // 8
+    tile = block * problem.blocks
+    if problem.transposed:  # It goes on to the next tile, where the product goes on along its own.
+        return Stream(max(CACHE_LINE, tile))
+    import os
+    weights = int(os.environ.get("PW", _PREFETCH_WEIGHTS)) // max(32, tiling.lanes)
+    ahead = max(CACHE_LINE, min(tile, weights * block // problem.format.block_size))
+    # A subgroup's tiles are read side by side, and then the next subgroup's.
+    return Stream(ahead, run=tile, gap=tile * (pl.cdiv(tiling.lanes, TILE) - 1))
+
+
 def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr, routed: bool) -> list[program.Stage]:
     results = [variable for equation in jaxpr.eqns for variable in equation.outvars]
     slots: dict[Any, int] = dict(zip([*jaxpr.invars, *results], itertools.count()))
     # The weights are the first inputs of the last kernel, in the order of their names.
     fields = sorted(problem.format.fields, key=lambda field: field.name)
-    # The sum over rows goes on to the next tile, where the product goes on along its own.
-    ahead = problem.k if problem.transposed else _PREFETCH_WEIGHTS // max(32, tiling.lanes)
-    prefetch = {
-        number: max(64, ahead * TILE * field.count * field.bits // 8 // problem.format.block_size)
+    streams = {
+        number: _stream(problem, tiling, field)
         for number, field in enumerate(fields)
         if not field.per_row
     }
@@ -88,7 +101,7 @@ def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr, routed: bool) -> lis
             program.Stage(
                 call,
                 [slots[variable] for variable in (*equation.invars, *equation.outvars)],
-                grid.Hints(unroll, prefetch if multiplies else {}, independent=routed),
+                grid.Hints(unroll, streams if multiplies else {}, independent=routed),
                 grain=math.ceil(_GRAIN / program_work),
                 uneven=routed,
             )
