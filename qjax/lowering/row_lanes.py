@@ -16,7 +16,7 @@ from qjax.lowering.backend import check_multiple, with_defaults
 from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Config, Problem
 from qjax.pallas.shifted_step import step_of
-from qjax.pallas.steps import ByteStep
+from qjax.pallas.steps import ByteStep, Skills
 
 _SUBGROUP_SIZES = (4, 8, 16, 32, 64)
 _MOST_TILE_ROWS = 16  # Tiles are straight-line code, so larger ones only take long to compile.
@@ -33,15 +33,11 @@ _LONGEST_FLOAT_STEP = {16: 768, 32: 1536}
 
 
 class Registers(NamedTuple):
-    """A CPU's vector registers, from which the default tiles follow.
-
-    Attributes:
-      in_words: its byte products are summed in int32 at once.
-    """
+    """A CPU's vector registers, from which the default tiles follow."""
 
     lanes: int
     number: int
-    in_words: bool = False
+    skills: Skills = Skills()
 
 
 def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tuple[int, int]:
@@ -57,7 +53,7 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
         return rows, lanes // 2  # Table lookups make the code long.
     if in_bytes and rows < m <= 8:
         return 8, lanes // 2  # Half the lanes let twice the rows do without panels.
-    if in_bytes and m == 1 and problem.n >= _MANY_ROWS and registers.lanes == TILE:
+    if m == 1 and problem.n >= _MANY_ROWS and registers.lanes == TILE:
         return rows, 4 * TILE  # Each tile is a stream from memory, and four outrun two.
     if in_bytes and m == 1 and block_size == 32:
         return rows, 2 * TILE  # Registers are to spare, and two streams from memory outrun one.
@@ -100,7 +96,7 @@ def sizes_for(
         )
     check_multiple(backend, config, "block_n", TILE, "rows are stored in tiles")
     check_multiple(backend, config, "block_k", problem.format.block_size, "the format's block")
-    return config, dataclasses.replace(_tiling_for(problem, config), in_words=registers.in_words)
+    return config, dataclasses.replace(_tiling_for(problem, config), skills=registers.skills)
 
 
 def nearest_divisor(total: int, wish: float) -> int:

@@ -23,7 +23,7 @@ Runner = Callable[[Kernels, jax.Array, Any, Words], jax.Array]
 
 
 def _with_step(problem: Problem, tiling: Tiling) -> tuple[Problem, Step]:
-    step = step_of(problem, single_tile=tiling.tiles_m == 1, in_words=tiling.in_words)
+    step = step_of(problem, single_tile=tiling.tiles_m == 1, skills=tiling.skills)
     return dataclasses.replace(problem, format=step.format), step
 
 

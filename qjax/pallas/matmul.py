@@ -21,7 +21,7 @@ from qjax import _compat
 from qjax.formats.format import Format
 from qjax.formats.qarray.layout import TILE, Words, words_of_blocks
 from qjax.pallas.problem import Problem
-from qjax.pallas.steps import Step
+from qjax.pallas.steps import Skills, Step
 
 Ref = Any
 Launch = Callable[..., Callable[..., Any]]  # Has the signature of `pl.pallas_call`.
@@ -54,7 +54,7 @@ class Tiling:
       splits: programs along K, each with a result of its own.
       threads: None if a program is one thread. With them, `tiles_m` is 1, and the last programs
         may reach past an edge of w. There they read its last weights again, and x is zero.
-      in_words: as in `ByteStep`.
+      skills: of the device that they are for.
     """
 
     tile_m: int
@@ -65,7 +65,7 @@ class Tiling:
     depth: int
     splits: int = 1
     threads: Threads | None = None
-    in_words: bool = False
+    skills: Skills = Skills()
 
     @property
     def block_m(self) -> int:

@@ -153,7 +153,10 @@ lookup_floats_p = _primitive("qjax_lookup_floats", plain_lookup_floats, _for_eac
 
 
 def lookup_floats(table: Sequence[float], words: jax.Array) -> jax.Array:
-    """The entries, among at most 16, for the bytes of `[..., rows]`, as `[..., 4, rows]`."""
+    """The entries for the bytes of `[..., rows]`, as `[..., 4, rows]`.
+
+    There are at most 16, or as many as the device looks among at once.
+    """
     values = np.asarray(table, np.float32)
     return lookup_floats_p.bind(words, table=Table(values.tobytes(), values.dtype))
 

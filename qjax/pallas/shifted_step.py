@@ -14,7 +14,7 @@ from qjax.formats.field import Field, packed
 from qjax.formats.format import Format
 from qjax.pallas.activations import byte_codes
 from qjax.pallas.problem import Problem
-from qjax.pallas.steps import ByteLevels, ByteStep, Step, step_for
+from qjax.pallas.steps import ByteLevels, ByteStep, Skills, Step, step_for
 
 _LONGEST_BLOCK = 256
 
@@ -43,13 +43,13 @@ class ShiftedByteStep(ByteStep):
         return total + (self._dots(x, w) + shift * sums) * scale * x.scale
 
 
-def step_of(problem: Problem, *, single_tile: bool = False, in_words: bool = False) -> Step:
+def step_of(problem: Problem, *, single_tile: bool = False, skills: Skills = Skills()) -> Step:
     """`step_for`, or this one. Its format may have longer blocks, of the same stored words."""
     format, levels = problem.format, ByteLevels.of(problem.format)
     if problem.in_bytes and levels and _has_scaled_rows(format):
         longer = _with_blocks_of(format, math.gcd(problem.k, _LONGEST_BLOCK))
-        return ShiftedByteStep(longer, levels, in_words=in_words)
-    return step_for(format, int8=problem.int8, single_tile=single_tile, in_words=in_words)
+        return ShiftedByteStep(longer, levels, in_words=skills.in_words)
+    return step_for(format, int8=problem.int8, single_tile=single_tile, skills=skills)
 
 
 def _has_scaled_rows(format: Format) -> bool:

@@ -21,7 +21,7 @@ from qjax.pallas import primitives
 from qjax.pallas.activations import INT8_MAX, int8_codes
 from qjax.pallas.primitives import over_groups
 
-_FEW_ROWS = 4
+_MANY_ROWS = 4
 _ROUNDER = 1.5 * 2**23  # Adding it to a whole float32 leaves that number in the low 22 bits.
 
 
@@ -333,7 +333,7 @@ class ByteStep:
     def accumulate(self, total: jax.Array, x: _Activations, w: _Weights) -> jax.Array:
         total += self._dots(x, w) * x.scale
         # As a matrix product, a large tile's sums stay in registers.
-        is_large = w.minimum is not None and len(w.minimum) > 1 and len(total) > _FEW_ROWS
+        is_large = w.minimum is not None and len(w.minimum) > 1 and len(total) >= _MANY_ROWS
         times = _over_groups_by_dot if is_large else over_groups
         return Scales(minimum=w.minimum).apply(total, ones=x.sums, times=times)
 
@@ -342,12 +342,28 @@ def _over_groups_by_dot(term: jax.Array, sums: jax.Array) -> jax.Array:
     return lax.dot(sums, term, precision=lax.Precision.HIGHEST)
 
 
+@dataclasses.dataclass(frozen=True)
+class Skills:
+    """What a device has instructions for, as far as that decides among the steps.
+
+    Attributes:
+      in_words: as in `ByteStep`.
+      float_table: how many floats it looks among at once, which beats converting a code.
+    """
+
+    in_words: bool = False
+    float_table: int = 0
+
+
 def step_for(
-    format: Format, *, int8: bool, single_tile: bool = False, in_words: bool = False
+    format: Format, *, int8: bool, single_tile: bool = False, skills: Skills = Skills()
 ) -> Step:
     """The fastest of these steps. With a `single_tile` of x, no decoded weight is used twice."""
     levels = ByteLevels.of(format)
     if levels and int8:
-        return ByteStep(format, levels, in_words=in_words)
+        return ByteStep(format, levels, in_words=skills.in_words)
     bare = levels or FloatLevels.of(format)
+    if levels and format.max_code < skills.float_table:
+        each_byte = levels.table or range(format.max_code + 1)
+        bare = FloatLevels(tuple(byte - levels.zero for byte in each_byte))
     return LevelStep(format, bare, int8) if bare and single_tile else FloatStep(format, int8)

@@ -8,6 +8,7 @@ from qjax.formats.field import QUAD
 from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import Array, Position, lane_by_lane
 from qjax.lowering.compiler.ir import Builder, Vector, constant
+from qjax.lowering.compiler.lookups import find_in_registers
 from qjax.lowering.compiler.rules import Site, inline, rule
 from qjax.pallas import primitives
 
@@ -47,6 +48,8 @@ def _lookup_floats(site: Site, words: Array, *, table: primitives.Table) -> Arra
 
         def at_once(codes: Vector, place: int) -> Vector:
             places = b.binary("lshr", b.as_integers(codes, 32), 8 * place)
+            if len(table.values) > 16:
+                return b.cast("bitcast", find_in_registers(b, table.values, places), "float")
             return b.call(float_lookup, sixteen, sixteen, places)
 
         return _by_place(site, words, at_once)

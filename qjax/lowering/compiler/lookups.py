@@ -24,12 +24,11 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     def clamped(places: Vector) -> Vector:
         return b.intrinsic("umin", places, like(places, len(values) - 1))
 
-    words = values.view(np.uint32)
-    most = _MOST_REGISTERS * ctx.target.lanes * (2 if _gap(words) else 1)
+    most = _MOST_REGISTERS * ctx.target.lanes * (2 if _gap(values) else 1)
     if ctx.target.word_lookup and len(values) <= most:
 
         def find(places: Vector) -> Vector:
-            found = _in_registers(b, words, b.resize(clamped(places), ctx.target.lanes))
+            found = find_in_registers(b, values, b.resize(clamped(places), ctx.target.lanes))
             return b.cast("bitcast", b.resize(found, places.width), element)
 
         return map_vectors(site, find, index)
@@ -58,20 +57,20 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
     return map_vectors(site, gather, index)
 
 
-def _gap(words: np.ndarray) -> int:
+def _gap(table: np.ndarray) -> int:
     """A shift after which a word's bits miss those of all the others, or 0 if there is none."""
-    used = int(np.bitwise_or.reduce(words))
+    used = int(np.bitwise_or.reduce(table.view(np.uint32)))
     return next((by for by in range(1, 33 - used.bit_length()) if not used & (used << by)), 0)
 
 
-def _in_registers(b: Builder, words: np.ndarray, places: Vector) -> Vector:
+def find_in_registers(b: Builder, table: np.ndarray, places: Vector) -> Vector:
     """Looks in each two registers of the table. Each higher bit then halves what was found."""
     assert b.target.word_lookup
     lanes = b.target.lanes
-    words = np.resize(words, max(2 * lanes, 1 << (len(words) - 1).bit_length()))
+    words = np.resize(table.view(np.uint32), max(2 * lanes, 1 << (len(table) - 1).bit_length()))
     if len(words) > 2 * lanes and (gap := _gap(words)):  # Its two halves fit the same words.
         low, high = words.reshape(2, -1)
-        both = _in_registers(b, low | (high << gap), places)
+        both = find_in_registers(b, low | (high << gap), places)
         found = _chosen(b, [both, b.binary("lshr", both, gap)], places, len(low))
         return b.binary("and", found, int(np.bitwise_or.reduce(words)))
     found = [

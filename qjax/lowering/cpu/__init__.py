@@ -17,6 +17,7 @@ from qjax.lowering.compiler.target import Target
 from qjax.lowering.cpu import machine, product, program, targets
 from qjax.pallas import in_loops
 from qjax.pallas.problem import Config, Problem
+from qjax.pallas.steps import Skills
 
 
 def obstacle(device: Device) -> str | None:
@@ -45,7 +46,9 @@ def describe_target() -> str:
 
 
 def registers_of(target: Target) -> row_lanes.Registers:
-    return row_lanes.Registers(target.lanes, target.registers, in_words=bool(target.quad_dot))
+    float_table = 2 * target.lanes if target.word_lookup else 0
+    skills = Skills(in_words=bool(target.quad_dot), float_table=float_table)
+    return row_lanes.Registers(target.lanes, target.registers, skills)
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:
@@ -56,7 +59,7 @@ def plan(problem: Problem, device: Device, config: Config) -> Plan:
     threads = min(config.num_threads or 1, machine.cores())
 
     def bound(multiply: Callable[..., Any], routed: bool) -> Callable[..., Any]:
-        runner = product.runner(problem, tiling, threads, target, routed)
+        runner = product.runner(problem, tiling, threads, target, routed=routed)
         return functools.partial(multiply, problem, tiling, runner)
 
     run_routed = None if problem.transposed else bound(in_loops.multiply_routed, routed=True)

@@ -34,7 +34,7 @@ _GRAIN = 1 << 16  # Multiply-adds that take about as long as handing them to ano
 _programs: dict[Hashable, program.Loaded] = {}
 
 
-def runner(problem: Problem, tiling: Tiling, threads: int, target: Target, routed: bool) -> Runner:
+def runner(problem: Problem, tiling: Tiling, threads: int, target: Target, *, routed: bool = False) -> Runner:
     """Compiles the product's kernels, the first time that they are asked for, and calls them."""
 
     def build(kernels: Kernels, operands: Any) -> bytes:
@@ -72,8 +72,7 @@ def _stream(problem: Problem, tiling: Tiling, field: Field) -> Stream:
     tile = block * problem.blocks
     if problem.transposed:  # It goes on to the next tile, where the product goes on along its own.
         return Stream(max(CACHE_LINE, tile))
-    import os
-    weights = int(os.environ.get("PW", _PREFETCH_WEIGHTS)) // max(32, tiling.lanes)
+    weights = _PREFETCH_WEIGHTS // max(32, tiling.lanes)
     ahead = max(CACHE_LINE, min(tile, weights * block // problem.format.block_size))
     # A subgroup's tiles are read side by side, and then the next subgroup's.
     return Stream(ahead, run=tile, gap=tile * (pl.cdiv(tiling.lanes, TILE) - 1))
