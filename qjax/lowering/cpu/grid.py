@@ -107,5 +107,7 @@ def emit_function(
             # A kernel does not see the axes that vmap has added to its grid.
             seen = tuple(ids[axis] for axis in sorted(ids) if axis not in call.mapped_axes)
             evaluate(dataclasses.replace(ctx, program_ids=seen), call.body, [*blocks, *scratch])
-    b.finish(f"define internal void @{name}(ptr %buffers, ptr %arena, i64 %begin, i64 %end)")
+    # Left alone, LLVM spills registers across the ends of cache lines.
+    aligned = f"alignstack({4 * module.target.lanes})"
+    b.finish(f"define internal void @{name}(ptr %buffers, ptr %arena, i64 %begin, i64 %end) {aligned}")
     return b.arena_bytes
