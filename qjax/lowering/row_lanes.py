@@ -22,6 +22,7 @@ _SUBGROUP_SIZES = (4, 8, 16, 32, 64)
 _MOST_TILE_ROWS = 16  # Tiles are straight-line code, so larger ones only take long to compile.
 _BLOCK_M = 256
 _PANEL_BYTES = 128 * 1024  # Well within an L2 cache.
+_NEAR_PANEL_BYTES = 32 * 1024  # Within the first. A tile of few rows reads it at twice the rate.
 # With up to this many rows, reading the weights takes as long as multiplying. Then panels are
 # shallow, so that the next one arrives from memory while this one is in use.
 _FEW_ROWS = 16
@@ -53,8 +54,11 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
         return rows, lanes // 2  # Table lookups make the code long.
     if in_bytes and rows < m <= 8:
         return 8, lanes // 2  # Half the lanes let twice the rows do without panels.
-    if m == 1 and problem.n >= _MANY_ROWS and registers.lanes == TILE:
+    may_be_wide = problem.n >= _MANY_ROWS and registers.lanes == TILE
+    if may_be_wide and m == 1:
         return rows, 4 * TILE  # Each tile is a stream from memory, and four outrun two.
+    if may_be_wide and in_bytes and m >= 4 * _FEW_ROWS and problem.format.codebook is None:
+        return 4, 4 * TILE  # A square tile has the fewest operands to load.
     if in_bytes and m == 1 and block_size == 32:
         return rows, 2 * TILE  # Registers are to spare, and two streams from memory outrun one.
     return rows, lanes
@@ -70,6 +74,8 @@ def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
     tile_m, lanes = _default_tile(problem, registers, in_bytes)
     if problem.m <= _FEW_ROWS:
         block_n, block_k = max(lanes, TILE), _SHALLOW_PANEL
+    elif lanes == 4 * TILE:
+        block_n, block_k = lanes, _NEAR_PANEL_BYTES // lanes
     else:
         block_n = 2 * TILE
         block_k = _PANEL_BYTES // block_n // (1 if in_bytes else 4)
