@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -24,7 +25,6 @@ from qjax.formats.qarray.vmap_guard import refuse_misread_vmap_axes
 ViewIndex = jax.Array | np.ndarray
 
 
-@jax.tree_util.register_pytree_with_keys_class
 class QArray:
     """Weights that are quantized along some of their axes, and kept packed.
 
@@ -33,7 +33,7 @@ class QArray:
     """
 
     __module__ = "qjax.formats.qarray"
-    __slots__ = ("_index", "_permutation", "_structure", "_words")
+    __slots__ = ("_flat", "_index", "_permutation", "_structure", "_words")
     __array_ufunc__ = None  # Makes NumPy's operators defer to ours.
 
     # This class holds matrices [*stack, N, K]. Its subclasses hold one of it, and have no leaves
@@ -45,6 +45,8 @@ class QArray:
     _index: ViewIndex | None
     # Only if the structure is `permuted`: which column each stored one is, as int32 [..., K].
     _permutation: jax.Array | None
+    # The leaves and the structure. Each call of a jitted function asks every QArray for them.
+    _flat: tuple[tuple[Any, ...], Structure]
 
     def __init__(
         self,
@@ -57,6 +59,8 @@ class QArray:
         self._words = {field.name: words[field.name] for field in structure.format.fields}
         self._index = index
         self._permutation = permutation if structure.permuted else None
+        optional = [index] * bool(structure.indexed_axes) + [permutation] * structure.permuted
+        self._flat = (*self._words.values(), *optional), structure
 
     def _with(
         self,
@@ -241,9 +245,7 @@ class QArray:
         return [(jax.tree_util.DictKey(key), leaf) for key, leaf in leaves], self._structure
 
     def tree_flatten(self) -> tuple[list[Any], Any]:
-        index = [self._index] if self._structure.indexed_axes else []
-        permutation = [self._permutation] if self._structure.permuted else []
-        return [*self._words.values(), *index, *permutation], self._structure
+        return list(self._flat[0]), self._structure
 
     @classmethod
     def tree_unflatten(cls, structure: Any, leaves: Iterable[Any]) -> "QArray":
@@ -286,6 +288,9 @@ def _without_stale_mesh(leaf: Any) -> Any:
     return leaf
 
 
+jax.tree_util.register_pytree_with_keys(
+    QArray, QArray.tree_flatten_with_keys, QArray.tree_unflatten, operator.attrgetter("_flat")
+)
 jax.export.register_pytree_node_serialization(
     QArray,
     serialized_name="qjax.QArray",

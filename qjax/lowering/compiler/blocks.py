@@ -4,7 +4,14 @@ from jax.experimental import pallas as pl
 
 from qjax._compat import BlockedOperand
 from qjax.lowering.compiler import index as indices
-from qjax.lowering.compiler.arrays import Buffer, Context, Stream, Shape, from_index, row_major_strides
+from qjax.lowering.compiler.arrays import (
+    Buffer,
+    Context,
+    Stream,
+    Shape,
+    from_index,
+    row_major_strides,
+)
 from qjax.lowering.compiler.rules import evaluate
 
 
@@ -24,7 +31,9 @@ def padded_shape(operand: BlockedOperand) -> Shape:
     return tuple(max(1, pl.cdiv(size, block)) * block if block else 0 for size, block in pairs)
 
 
-def block_of(ctx: Context, operand: BlockedOperand, pointer: str, stream: Stream | None = None) -> Buffer:
+def block_of(
+    ctx: Context, operand: BlockedOperand, pointer: str, stream: Stream | None = None
+) -> Buffer:
     """The block of the program at `ctx.program_ids`, in the buffer at `pointer`."""
     ids = [
         from_index(ctx, index, variable.aval.dtype)

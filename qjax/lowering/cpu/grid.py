@@ -109,5 +109,7 @@ def emit_function(
             evaluate(dataclasses.replace(ctx, program_ids=seen), call.body, [*blocks, *scratch])
     # Left alone, LLVM spills registers across the ends of cache lines.
     aligned = f"alignstack({4 * module.target.lanes})"
-    b.finish(f"define internal void @{name}(ptr %buffers, ptr %arena, i64 %begin, i64 %end) {aligned}")
+    b.finish(
+        f"define internal void @{name}(ptr %buffers, ptr %arena, i64 %begin, i64 %end) {aligned}"
+    )
     return b.arena_bytes

@@ -30,11 +30,14 @@ from qjax.pallas.problem import Problem
 _UNROLL = 128  # Enough for all that a step does to a tile of sums.
 _PREFETCH_WEIGHTS = 1 << 14  # On their way from memory, in all of a subgroup's rows.
 _GRAIN = 1 << 16  # Multiply-adds that take about as long as handing them to another thread.
+_SHORT_SHARE = 1 << 20  # Up to so many, a thread's share is one task: evening out would cost more.
 
 _programs: dict[Hashable, program.Loaded] = {}
 
 
-def runner(problem: Problem, tiling: Tiling, threads: int, target: Target, *, routed: bool = False) -> Runner:
+def runner(
+    problem: Problem, tiling: Tiling, threads: int, target: Target, *, routed: bool = False
+) -> Runner:
     """Compiles the product's kernels, the first time that they are asked for, and calls them."""
 
     def build(kernels: Kernels, operands: Any) -> bytes:
@@ -43,7 +46,7 @@ def runner(problem: Problem, tiling: Tiling, threads: int, target: Target, *, ro
             traced = jax.make_jaxpr(functools.partial(kernels, pl.pallas_call))(*types)
             jaxpr = _compat.in_plain_primitives(traced).jaxpr
         with decodes.blaming_jax(problem.format):
-            stages = _stages(problem, tiling, jaxpr, routed)
+            stages = _stages(problem, tiling, jaxpr, threads, routed)
             return program.build(stages, threads, target).to_bytes()
 
     def run(kernels: Kernels, *operands: Any) -> jax.Array:
@@ -78,7 +81,9 @@ def _stream(problem: Problem, tiling: Tiling, field: Field) -> Stream:
     return Stream(ahead, run=tile, gap=tile * (pl.cdiv(tiling.lanes, TILE) - 1))
 
 
-def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr, routed: bool) -> list[program.Stage]:
+def _stages(
+    problem: Problem, tiling: Tiling, jaxpr: Jaxpr, threads: int, routed: bool
+) -> list[program.Stage]:
     results = [variable for equation in jaxpr.eqns for variable in equation.outvars]
     slots: dict[Any, int] = dict(zip([*jaxpr.invars, *results], itertools.count()))
     # The weights are the first inputs of the last kernel, in the order of their names.
@@ -94,14 +99,17 @@ def _stages(problem: Problem, tiling: Tiling, jaxpr: Jaxpr, routed: bool) -> lis
     for equation in jaxpr.eqns:
         call = _compat.read_pallas_call(equation)
         multiplies = equation is jaxpr.eqns[-1]
-        program_work = work * (problem.n if multiplies else TILE) / math.prod(call.grid)
+        programs, total = math.prod(call.grid), work * (problem.n if multiplies else TILE)
+        grain = pl.cdiv(_GRAIN * programs, total)
+        if total <= _SHORT_SHARE * threads and not routed:
+            grain = max(grain, pl.cdiv(programs, threads))
         unroll = 32 if problem.transposed else _UNROLL
         stages.append(
             program.Stage(
                 call,
                 [slots[variable] for variable in (*equation.invars, *equation.outvars)],
                 grid.Hints(unroll, streams if multiplies else {}, independent=routed),
-                grain=math.ceil(_GRAIN / program_work),
+                grain=grain,
                 uneven=routed,
             )
         )
