@@ -61,8 +61,9 @@ class Llama:
 
 
 class Cache(NamedTuple):
-    # Keys [KV heads, head size, positions] and values [KV heads, positions, head size].
-    layers: list[tuple[jax.Array, jax.Array] | tuple[qjax.QArray, qjax.QArray]]
+    # Keys [layers, KV heads, head size, positions] and values [..., positions, head size]. They are
+    # stacked, since a call takes time for each array that it returns.
+    layers: tuple[jax.Array, jax.Array] | tuple[qjax.QArray, qjax.QArray]
     turns: jax.Array  # The rotary embedding's cosines and sines: [2, positions, 1, head size].
 
 
@@ -153,20 +154,20 @@ def rotate(heads: jax.Array, turns: jax.Array) -> jax.Array:
     return heads * turns[0] + partners * turns[1]
 
 
-def attention_kernel(start_ref, queries_ref, keys_ref, values_ref, out_ref) -> None:
+def attention_kernel(place_ref, queries_ref, keys_ref, values_ref, out_ref) -> None:
     """Some tokens' attention to one KV head, which reads the cache only as far as they see."""
     tokens, group, size = queries_ref.shape
-    first = start_ref[0] + pl.program_id(1) * tokens
+    layer, first = place_ref[0], place_ref[1] + pl.program_id(1) * tokens
     token, offset = (lax.broadcasted_iota(jnp.int32, (tokens, 1, BLOCK), axis) for axis in (0, 2))
 
     def add_block(index, carry):
         mixed, total, old_peak = carry
         block = pl.ds(index * BLOCK, BLOCK)
-        scores = jnp.dot(queries_ref[...], keys_ref[:, block]) * size**-0.5
+        scores = jnp.dot(queries_ref[...], keys_ref[layer, :, block]) * size**-0.5
         scores = jnp.where(index * BLOCK + offset <= first + token, scores, -jnp.inf)
         peak = jnp.maximum(old_peak, scores.max(-1, keepdims=True))
         weights, decay = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
-        mixed = mixed * decay + jnp.dot(weights, values_ref[block, :])
+        mixed = mixed * decay + jnp.dot(weights, values_ref[layer, block, :])
         return mixed, total * decay + weights.sum(-1, keepdims=True), peak
 
     zero = jnp.zeros((tokens, group, 1), jnp.float32)
@@ -183,20 +184,26 @@ def attend_packed(queries: jax.Array, keys: qjax.QArray, values: qjax.QArray, ma
 
 
 @jax.jit  # So that layers of different formats share one kernel.
-def attend(queries: jax.Array, keys, values, start: jax.Array) -> jax.Array:
-    """Causal attention for `[tokens, heads, head size]`, the first token being at `start`."""
-    tokens, (kv_heads, positions, size) = len(queries), values.shape
+def attend(queries: jax.Array, keys, values, start: jax.Array, layer=None) -> jax.Array:
+    """Causal attention for `[tokens, heads, head size]`, the first token being at `start`.
+
+    Keys and values are one layer's, or stacks from which `layer` picks without a copy.
+    """
+    if layer is None:
+        keys, values, layer = keys[np.newaxis], values[np.newaxis], 0
+    tokens, (_, kv_heads, positions, size) = len(queries), values.shape
     mask = jnp.arange(positions)[np.newaxis] <= start + jnp.arange(tokens)[:, np.newaxis]
     if qjax.is_qarray(keys):
-        return attend_packed(queries, keys, values, mask)
+        return attend_packed(queries, keys[layer], values[layer], mask)
     if jax.default_backend() != "cpu":
-        keys, values = keys.transpose(2, 0, 1), values.swapaxes(0, 1)
+        keys, values = keys[layer].transpose(2, 0, 1), values[layer].swapaxes(0, 1)
         return jax.nn.dot_product_attention(queries, keys, values, mask=mask)
     queries = queries.reshape(tokens, kv_heads, -1, size)
     step = math.gcd(tokens, 8)
     rows = pl.BlockSpec((step, None, *queries.shape[2:]), lambda head, row: (row, head, 0, 0))
     heads = [
-        pl.BlockSpec((None, *a.shape[1:]), lambda head, _: (head, 0, 0)) for a in (keys, values)
+        pl.BlockSpec((len(a), None, *a.shape[2:]), lambda head, _: (0, head, 0, 0))
+        for a in (keys, values)
     ]
     return qjax.pallas_call(
         attention_kernel,
@@ -204,24 +211,25 @@ def attend(queries: jax.Array, keys, values, start: jax.Array) -> jax.Array:
         grid=(kv_heads, tokens // step),
         in_specs=[pl.BlockSpec(), rows, *heads],
         out_specs=rows,
-    )(jnp.int32(start)[np.newaxis], queries, keys, values)
+    )(jnp.array([layer, start], jnp.int32), queries, keys, values)
 
 
-def store(cache, new: jax.Array, start: jax.Array, axis: int):
-    """`cache` with `new` from `start` on along `axis`. A packed cache quantizes it."""
+def store(cache, new: jax.Array, layer: jax.Array, start: jax.Array, axis: int):
+    """`cache` with `new` in one layer, from `start` on along `axis`. A packed one quantizes it."""
     if qjax.is_qarray(cache):
-        return cache.at[*[slice(None)] * axis, jax.ds(start, new.shape[axis])].set(new)
-    return lax.dynamic_update_slice_in_dim(cache, new, start, axis)
+        return cache.at[layer, *[slice(None)] * axis, jax.ds(start, new.shape[axis])].set(new)
+    corner = [start if other == axis else 0 for other in range(new.ndim)]
+    return lax.dynamic_update_slice(cache, new[np.newaxis], (layer, *corner))
 
 
 @functools.partial(jax.jit, static_argnames="epsilon")  # Traced once for all layers of a kind.
-def run_layer(layer: Layer, x, keys, values, start, turns, epsilon):
+def run_layer(layer: Layer, x, keys, values, number, start, turns, epsilon):
     heads = project(normalize(x, layer.attention_norm, epsilon), layer.query_key_value)
-    heads, kv = heads.reshape(len(x), -1, values.shape[-1]), len(values)
+    heads, kv = heads.reshape(len(x), -1, values.shape[-1]), values.shape[1]
     turned = rotate(heads[:, :-kv], turns)
-    keys = store(keys, turned[:, -kv:].transpose(1, 2, 0), start, 2)
-    values = store(values, heads[:, -kv:].swapaxes(0, 1), start, 1)
-    mixed = attend(turned[:, :-kv], keys, values, start)
+    keys = store(keys, turned[:, -kv:].transpose(1, 2, 0), number, start, 2)
+    values = store(values, heads[:, -kv:].swapaxes(0, 1), number, start, 1)
+    mixed = attend(turned[:, :-kv], keys, values, start, number)
     x += multiply(mixed.reshape(len(x), -1), layer.attention_output)
 
     gate_up = project(normalize(x, layer.feed_forward_norm, epsilon), layer.gate_up)
@@ -234,8 +242,10 @@ def forward(model: Llama, cache: Cache, tokens, start, wanted) -> tuple[jax.Arra
     """Feeds `tokens` from position `start` on, and gives the logits after `tokens[wanted]`."""
     x = qjax.take(model.embedding, tokens)
     turns = lax.dynamic_slice_in_dim(cache.turns, start, len(tokens), 1)
-    for i, layer in enumerate(model.layers):
-        x, cache.layers[i] = run_layer(layer, x, *cache.layers[i], start, turns, model.epsilon)
+    seen = cache.layers
+    for number, layer in enumerate(model.layers):
+        x, seen = run_layer(layer, x, *seen, number, start, turns, model.epsilon)
+    cache = cache._replace(layers=seen)
     return multiply(normalize(x[wanted], model.output_norm, model.epsilon), model.output), cache
 
 
@@ -252,8 +262,8 @@ def new_cache(model: Llama, positions: int, kv: str | None = None) -> Cache:
         zeros = jnp.zeros(shape, jnp.float32)
         return qjax.quantize(zeros, kv, axis=head_axis) if kv else zeros
 
-    keys, values = (heads, size, positions), (heads, positions, size)
-    layers = [(empty(keys, 1), empty(values, 2)) for _ in model.layers]
+    outer = len(model.layers), heads
+    layers = empty((*outer, size, positions), 2), empty((*outer, positions, size), 3)
     return Cache(layers, jax.device_put(np.float32([np.cos(angles), np.sin(angles)])))
 
 

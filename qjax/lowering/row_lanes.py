@@ -16,7 +16,7 @@ from qjax.lowering.backend import check_multiple, with_defaults
 from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Config, Problem
 from qjax.pallas.shifted_step import step_of
-from qjax.pallas.steps import ByteStep, Skills
+from qjax.pallas.steps import NO_SKILLS, ByteStep, Skills
 
 _SUBGROUP_SIZES = (4, 8, 16, 32, 64)
 _MOST_TILE_ROWS = 16  # Tiles are straight-line code, so larger ones only take long to compile.
@@ -38,7 +38,7 @@ class Registers(NamedTuple):
 
     lanes: int
     number: int
-    skills: Skills = Skills()
+    skills: Skills = NO_SKILLS
 
 
 def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tuple[int, int]:

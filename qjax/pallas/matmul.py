@@ -21,7 +21,7 @@ from qjax import _compat
 from qjax.formats.format import Format
 from qjax.formats.qarray.layout import TILE, Words, words_of_blocks
 from qjax.pallas.problem import Problem
-from qjax.pallas.steps import Skills, Step
+from qjax.pallas.steps import NO_SKILLS, Skills, Step
 
 Ref = Any
 Launch = Callable[..., Callable[..., Any]]  # Has the signature of `pl.pallas_call`.
@@ -65,7 +65,7 @@ class Tiling:
     depth: int
     splits: int = 1
     threads: Threads | None = None
-    skills: Skills = Skills()
+    skills: Skills = NO_SKILLS
 
     @property
     def block_m(self) -> int:

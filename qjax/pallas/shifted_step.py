@@ -14,7 +14,7 @@ from qjax.formats.field import Field, packed
 from qjax.formats.format import Format
 from qjax.pallas.activations import byte_codes
 from qjax.pallas.problem import Problem
-from qjax.pallas.steps import ByteLevels, ByteStep, Skills, Step, step_for
+from qjax.pallas.steps import NO_SKILLS, ByteLevels, ByteStep, Skills, Step, step_for
 
 _LONGEST_BLOCK = 256
 
@@ -43,7 +43,7 @@ class ShiftedByteStep(ByteStep):
         return total + (self._dots(x, w) + shift * sums) * scale * x.scale
 
 
-def step_of(problem: Problem, *, single_tile: bool = False, skills: Skills = Skills()) -> Step:
+def step_of(problem: Problem, *, single_tile: bool = False, skills: Skills = NO_SKILLS) -> Step:
     """`step_for`, or this one. Its format may have longer blocks, of the same stored words."""
     format, levels = problem.format, ByteLevels.of(problem.format)
     if problem.in_bytes and levels and _has_scaled_rows(format):

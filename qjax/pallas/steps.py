@@ -342,8 +342,7 @@ def _over_groups_by_dot(term: jax.Array, sums: jax.Array) -> jax.Array:
     return lax.dot(sums, term, precision=lax.Precision.HIGHEST)
 
 
-@dataclasses.dataclass(frozen=True)
-class Skills:
+class Skills(NamedTuple):
     """What a device has instructions for, as far as that decides among the steps.
 
     Attributes:
@@ -355,8 +354,11 @@ class Skills:
     float_table: int = 0
 
 
+NO_SKILLS = Skills()
+
+
 def step_for(
-    format: Format, *, int8: bool, single_tile: bool = False, skills: Skills = Skills()
+    format: Format, *, int8: bool, single_tile: bool = False, skills: Skills = NO_SKILLS
 ) -> Step:
     """The fastest of these steps. With a `single_tile` of x, no decoded weight is used twice."""
     levels = ByteLevels.of(format)

@@ -100,7 +100,7 @@ def test_the_cache_is_updated_in_place(tiny):
     compiled = llama.burst.lower(model, cache, 0, 0, 1, 0, temperature=0).compile()
     size = sum(array.nbytes for array in jax.tree.leaves(cache))
     assert compiled.memory_analysis().alias_size_in_bytes == size
-    results = re.findall(r"= f32\[2,(?:512,16|16,512)\]\S* ([\w-]+)\(", compiled.as_text())
+    results = re.findall(r"= f32\[\d+,2,(?:512,16|16,512)\]\S* ([\w-]+)\(", compiled.as_text())
     assert "dynamic-update-slice" in results and "copy" not in results
 
 
@@ -110,7 +110,8 @@ def test_a_packed_cache_is_updated_in_place_and_attended_to(tiny):
     compiled = llama.burst.lower(model, cache, 0, 0, 1, 0, temperature=0).compile()
     size = sum(array.nbytes for array in jax.tree.leaves(cache))
     assert compiled.memory_analysis().alias_size_in_bytes == size
-    assert not re.findall(r"= s32\[2,32,[\d,]+\]\S* copy\(", compiled.as_text())
+    results = re.findall(r"= s32\[\d+,2,32,[\d,]+\]\S* ([\w-]+)\(", compiled.as_text())
+    assert results and "copy" not in results
     _, cache = llama.forward(model, cache, tokens[:3], 0, np.arange(3))
     logits, _ = llama.forward(model, cache, tokens[3:], 3, np.arange(3))
     assert 0 < qjax.testing.nmse(logits, reference_logits(tiny[1], tokens)[3:]) < 1e-3
@@ -325,7 +326,7 @@ def test_a_prompt_at_once_and_token_by_token(real):
 def test_a_cache_in_q8_0_is_small_and_as_good(text):
     file = qjax.load_gguf(real_model.gguf_path("Q8_0"))
     model, tokens = llama.load(file), Vocabulary(file.metadata).encode(text.read_text("utf-8"))
-    parts = [part for pair in llama.new_cache(model, 512, "q8_0").layers for part in pair]
+    parts = llama.new_cache(model, 512, "q8_0").layers
     bits = 8 * sum(leaf.nbytes for leaf in jax.tree.leaves(parts)) / sum(w.size for w in parts)
     packed, dense = (llama.perplexity(model, tokens, 512, [], kv) for kv in ("q8_0", None))
     print(f"{bits} bits a value: {packed:.4f}, and {dense:.4f} in float32")

@@ -1,12 +1,14 @@
 """take, stacks and their views, and gather_qmatmul."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import qjax
-from qjax._ops.experts import _group_size, _sort_into_groups
+from qjax.pallas.routes import Routing, sort_into_groups
 from tests.operands import (
     abstract,
     assert_close,
@@ -133,17 +135,55 @@ def test_experts_as_a_view_as_a_plain_array_and_under_vmap():
 
 def test_grouping_holds_any_routing_and_wastes_under_a_group_an_expert():
     rng = np.random.default_rng(0)
-    size = _group_size(512 / 64)
-    sort = jax.jit(lambda ids: _sort_into_groups(ids, 64, size))
+    size = Routing(64, 64).group_size(512)
+    sort = jax.jit(lambda ids: sort_into_groups(ids, Routing(64, 64), size))
     one_each_and_a_crowd = np.concatenate([np.arange(64), np.full(448, 63)])
     skewed = [rng.choice(65, 512, p=rng.dirichlet(np.full(65, a))) - 1 for a in (0.01, 0.3, 9)]
     for ids in np.zeros(512, int), np.full(512, -1), one_each_and_a_crowd, *skewed:
-        owners, slots = map(np.asarray, sort(ids))
+        owners, sources, _, left, slots = map(np.asarray, sort(ids))
         used = ids >= 0
         assert len(set(slots[used])) == used.sum()
         np.testing.assert_array_equal(owners[slots[used] // size], ids[used])
+        np.testing.assert_array_equal(sources.ravel()[slots[used]], np.flatnonzero(used))
+        assert (ids[sources] == owners[:, np.newaxis])[owners >= 0].all()
+        assert np.minimum(left, size).sum() == used.sum()
         assert (slots[~used] >= len(owners) * size).all()
         assert (owners >= 0).sum() == np.ceil(np.bincount(ids[used]) / size).sum()
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "config"),
+    [
+        ("q4_0", None, None),  # Decoded in place, at each height of a tile.
+        ("q4_k", "int8", None),
+        ("q4_k", None, None),  # By panels.
+        ("int4", "int8_row", qjax.Config(tile_m=3, subgroup_size=8)),
+    ],
+)
+def test_experts_with_every_load(format, activations, config):
+    loads = [*range(11), 17, 70, *[0] * 11]
+    experts, dense = weights((len(loads), 48, 256), format)
+    ids = np.random.default_rng(0).permutation(np.repeat(np.arange(len(loads)), loads))
+    x = np.rint(normal(len(ids), 256) * 30).clip(-127, 127)
+    x[:, :2] = 127, -128 if activations == "int8_row" else -127  # So rounding changes nothing.
+    y = qjax.gather_qmatmul(x, experts, ids[:, np.newaxis], activations=activations, config=config)
+    assert_close(y, routed(x, dense, ids[:, np.newaxis]))
+
+
+def test_many_tokens_under_vmap_of_x_or_of_ids():
+    experts, dense = weights((3, N, K))
+    x, ids = normal(4, 5, K), np.random.default_rng(0).integers(0, 3, (4, 5, 2))
+    of_x = jax.vmap(qjax.gather_qmatmul, (0, None, None))(x, experts, ids[0])
+    assert_close(of_x, np.stack([routed(each, dense, ids[0]) for each in x]))
+    of_ids = jax.vmap(qjax.gather_qmatmul, (None, None, 0))(x[0], experts, ids)
+    assert_close(of_ids, np.stack([routed(x[0], dense, each) for each in ids]))
+
+
+def test_a_cpu_makes_no_padded_copy_of_many_tokens():
+    x, ids = normal(192, 1024), np.zeros((192, 2), np.int32)
+    gather = functools.partial(qjax.gather_qmatmul, activations="int8", backend="cpu")
+    temporary = temporary_bytes(gather, x, abstract("q4_0", (48, 1024, 1024)), ids)
+    assert temporary < 3 * ids.size * x[0].nbytes  # Padded, x and y would take 3.75 times that.
 
 
 def test_one_token_runs_one_row_for_each_of_its_experts():

@@ -7,8 +7,8 @@ from qjax.lowering.compiler import index as indices
 from qjax.lowering.compiler.arrays import (
     Buffer,
     Context,
-    Stream,
     Shape,
+    Stream,
     from_index,
     row_major_strides,
 )

@@ -48,7 +48,7 @@ def _lookup(site: Site, index: Array, *, table: primitives.Table) -> Array:
         else:
             place = b.pure(f"extractelement {clamped(places)}, i32 {lane}")
         wide = b.pure(f"zext i32 {place} to i64")
-        in_turn = "volatile" if places in spills else ""
+        in_turn = "volatile" if places in spills else ""  # Or all places are loaded first.
         return b.pure(f"load {in_turn} {element}, {b.typed(b.offset(pointer, wide, element))}")
 
     def gather(places: Vector) -> Vector:
@@ -71,8 +71,8 @@ def find_in_registers(b: Builder, table: np.ndarray, places: Vector) -> Vector:
     if len(words) > 2 * lanes and (gap := _gap(words)):  # Its two halves fit the same words.
         low, high = words.reshape(2, -1)
         both = find_in_registers(b, low | (high << gap), places)
-        found = _chosen(b, [both, b.binary("lshr", both, gap)], places, len(low))
-        return b.binary("and", found, int(np.bitwise_or.reduce(words)))
+        own = _chosen(b, [both, b.binary("lshr", both, gap)], places, len(low))
+        return b.binary("and", own, int(np.bitwise_or.reduce(words)))
     found = [
         b.call(b.target.word_lookup, places, constant(low, "i32"), places, constant(high, "i32"))
         for low, high in words.view(np.int32).reshape(-1, 2, lanes).tolist()

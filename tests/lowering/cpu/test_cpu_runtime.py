@@ -1,5 +1,6 @@
 """How compiled kernels live inside XLA: the FFI structs, threads, reuse and memory."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -217,3 +218,31 @@ with pytest.raises(jax.errors.JaxRuntimeError, match="qjax_"):
 """
     for code in save, load:
         output_of(start_python("-c", start + code))
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or machine.cores() < 2, reason="needs two cores under Linux"
+)
+def test_a_helper_leaves_its_callers_core_and_keeps_its_affinity():
+    ir = runtime.runtime_ir(machine.host().triple).replace("@qjax_handle", "@unused_handle")
+    ir += """
+    define i1 @moves_away() {
+      %before = call i32 @core()
+      call void @avoid(i32 %before)
+      %after = call i32 @core()
+      %moved = icmp ne i32 %before, %after
+      ret i1 %moved
+    }"""
+    runtime.load(machine.host().object_code(ir), "moves_away")
+    moves_away = ctypes.CFUNCTYPE(ctypes.c_uint8)(
+        runtime._engine().get_function_address("moves_away")
+    )
+    allowed = os.sched_getaffinity(0)
+    assert sum(moves_away() & 1 for _ in range(20)) > 10  # Linux may move it back at any time.
+    assert os.sched_getaffinity(0) == allowed
+    try:
+        os.sched_setaffinity(0, {min(allowed)})
+        assert not moves_away() & 1
+        assert os.sched_getaffinity(0) == {min(allowed)}
+    finally:
+        os.sched_setaffinity(0, allowed)

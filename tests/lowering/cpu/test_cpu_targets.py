@@ -33,6 +33,7 @@ APPLE = "arm64-apple-darwin24.0.0"
 CASES = [("q4_0", 1, True), ("q8_0", 9, True), ("iq4_xs", 2, True), ("q4_1", 9, False)]
 SLOW_CASES = [("q6_k", 9, True), ("q4_k", 1, True), ("iq2_xxs", 1, True), ("nvfp4", 3, False)]
 SLOW_CASES += [("q2_k", 9, True), ("nf4", 1, False), ("fp8_e4m3", 2, False)]
+SLOW_CASES += [("iq3_s", 1, True), ("q5_1", 1, False), ("nvfp4", 8, True), ("q3_k", 8, True)]
 SLOW_CASES += [("int8", 9, "in_bytes"), ("int4", 1, "in_bytes")]
 cases = pytest.mark.parametrize(
     "case",
