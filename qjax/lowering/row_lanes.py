@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 
 from qjax.formats.qarray.layout import TILE
 from qjax.lowering.backend import check_multiple, with_defaults
+from qjax.pallas import transposed
 from qjax.pallas.matmul import Tiling
 from qjax.pallas.problem import Config, Problem
 from qjax.pallas.shifted_step import step_of
@@ -64,12 +65,21 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
     return rows, lanes
 
 
+def _transposed_lanes(problem: Problem, registers: Registers) -> int:
+    """With few rows of x, more lanes share each store of a sum, as long as the code stays short."""
+    if problem.m > transposed.FEW_ROWS or problem.format.codebook is not None:
+        return TILE
+    vectors = 4 if problem.format.block_size <= 64 else min(problem.m, 2)
+    return max(TILE, vectors * registers.lanes)
+
+
 def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
     if problem.transposed:
         tile_m = registers.lanes * (1 if problem.m <= registers.lanes else 2)
         tile_m = min(tile_m, _MOST_TILE_ROWS)
         block_k = 512 if problem.m == 1 else 256
-        return {"tile_m": tile_m, "subgroup_size": TILE, "block_n": 256, "block_k": block_k}
+        lanes = _transposed_lanes(problem, registers)
+        return {"tile_m": tile_m, "subgroup_size": lanes, "block_n": 256, "block_k": block_k}
     in_bytes = isinstance(step_of(problem), ByteStep)
     tile_m, lanes = _default_tile(problem, registers, in_bytes)
     if problem.m <= _FEW_ROWS:

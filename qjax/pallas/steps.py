@@ -25,6 +25,21 @@ _MANY_ROWS = 4
 _ROUNDER = 1.5 * 2**23  # Adding it to a whole float32 leaves that number in the low 22 bits.
 
 
+class Skills(NamedTuple):
+    """What a device has instructions for, as far as that decides among the steps.
+
+    Attributes:
+      in_words: as in `ByteStep`.
+      float_table: how many floats it looks among at once, which beats converting a code.
+    """
+
+    in_words: bool = False
+    float_table: int = 0
+
+
+NO_SKILLS = Skills()
+
+
 class Step(Protocol):
     @property
     def format(self) -> Format: ...
@@ -124,6 +139,15 @@ class FloatLevels:
             return cls(tuple(levels)) if 0.5 <= max(map(abs, levels)) <= 256 else None
         return cls(None) if levels is float8_e4m3 else None
 
+    @classmethod
+    def preferred(cls, format: Format, skills: Skills) -> "FloatLevels | None":
+        """None where the levels are better converted from bytes, too."""
+        if not (levels := ByteLevels.of(format)):
+            return cls.of(format)
+        each_byte = levels.table or range(format.max_code + 1)
+        fits = len(each_byte) <= skills.float_table
+        return cls(tuple(byte - levels.zero for byte in each_byte)) if fits else None
+
     @property
     def unit(self) -> float:
         """What `floats_of` makes of a level of 1."""
@@ -146,6 +170,7 @@ class FloatStep:
 
     format: Format
     int8: bool = False
+    skills: Skills = NO_SKILLS
 
     def prepare(self, x: jax.Array) -> jax.Array:
         return jnp.multiply(*int8_codes(x)) if self.int8 else x
@@ -155,8 +180,8 @@ class FloatStep:
         return primitives.unrolled(lax.collapse(weights, 0, -1))
 
     def _weights(self, terms: Terms) -> jax.Array:
-        levels, floats = ByteLevels.of(self.format), FloatLevels.of(self.format)
-        if floats and not levels:
+        levels = ByteLevels.of(self.format)
+        if floats := FloatLevels.preferred(self.format, self.skills):
             values = floats.floats_of(terms.codes) * (1 / floats.unit)
             return Scales.of(decode.split_quads(terms)[0]).apply(values)
         if levels is None:
@@ -342,21 +367,6 @@ def _over_groups_by_dot(term: jax.Array, sums: jax.Array) -> jax.Array:
     return lax.dot(sums, term, precision=lax.Precision.HIGHEST)
 
 
-class Skills(NamedTuple):
-    """What a device has instructions for, as far as that decides among the steps.
-
-    Attributes:
-      in_words: as in `ByteStep`.
-      float_table: how many floats it looks among at once, which beats converting a code.
-    """
-
-    in_words: bool = False
-    float_table: int = 0
-
-
-NO_SKILLS = Skills()
-
-
 def step_for(
     format: Format, *, int8: bool, single_tile: bool = False, skills: Skills = NO_SKILLS
 ) -> Step:
@@ -364,8 +374,6 @@ def step_for(
     levels = ByteLevels.of(format)
     if levels and int8:
         return ByteStep(format, levels, in_words=skills.in_words)
-    bare = levels or FloatLevels.of(format)
-    if levels and format.max_code < skills.float_table:
-        each_byte = levels.table or range(format.max_code + 1)
-        bare = FloatLevels(tuple(byte - levels.zero for byte in each_byte))
-    return LevelStep(format, bare, int8) if bare and single_tile else FloatStep(format, int8)
+    if single_tile and (bare := FloatLevels.preferred(format, skills) or levels):
+        return LevelStep(format, bare, int8)
+    return FloatStep(format, int8, skills)

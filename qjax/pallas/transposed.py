@@ -13,13 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from qjax.formats.qarray.layout import Words
+from qjax.formats.format import Format
+from qjax.formats.qarray.layout import TILE, Words
 from qjax.pallas.matmul import Launch, Ref, Tiling, load_block, scratch
 from qjax.pallas.primitives import unrolled
 from qjax.pallas.problem import Problem
-from qjax.pallas.steps import FloatStep
+from qjax.pallas.steps import FloatLevels, FloatStep, LevelStep, Skills
 
 FEW_ROWS = 4
+_HEADROOM = 2.0**10  # Or the smallest x, times a scale alone, would be flushed to zero.
 
 
 def to_lanes(x: jax.Array, tiling: Tiling) -> jax.Array:
@@ -41,7 +43,7 @@ def backward(
 ) -> jax.Array:
     """`Problem`'s transposed product, from and to the arrangement of `to_lanes`."""
     format, t = problem.format, tiling
-    step, size = FloatStep(format), format.block_size
+    step, size = FloatStep(format, skills=t.skills), format.block_size
     columns = t.depth * size
 
     def kernel(word_refs: Mapping[str, Ref], x_ref: Ref, ids_ref: Ref, y_ref: Ref) -> None:
@@ -88,12 +90,27 @@ def backward(
     )(words, x, ids)
 
 
+def _terms(
+    format: Format, skills: Skills, words: Mapping[str, jax.Array], x: jax.Array
+) -> jax.Array:
+    """A block's weights times x `[m, rows]`, as `[block_size, m, rows]`."""
+    levels = FloatLevels.preferred(format, skills)
+    if not levels or not levels.table or format.has_minimum:
+        return FloatStep(format, skills=skills).decode(words)[:, jnp.newaxis] * x[jnp.newaxis]
+    # It is x that meets each group's scale, which spares each weight a multiplication.
+    w = LevelStep(format, levels).decode(words)
+    assert w.scales.delta is not None
+    scaled = w.scales.delta[:, jnp.newaxis] * x[jnp.newaxis]
+    return lax.collapse(w.levels[:, :, jnp.newaxis] * scaled[:, jnp.newaxis], 0, 2)
+
+
 def backward_in_lanes(
     problem: Problem, tiling: Tiling, launch: Launch, x: jax.Array, ids: jax.Array, words: Words
 ) -> jax.Array:
     """`Problem`'s transposed product for few rows of x, which would leave most lanes idle."""
     format, t = problem.format, tiling
-    step, size = FloatStep(format), format.block_size
+    size = format.block_size
+    width = min(t.lanes, TILE)  # A subgroup's tiles share their sums, which spares stores.
 
     def kernel(word_refs: Mapping[str, Ref], x_ref: Ref, ids_ref: Ref, y_ref: Ref) -> None:
         matrix = ids_ref[pl.program_id(0)]
@@ -108,15 +125,15 @@ def backward_in_lanes(
                 @pl.loop(0, t.depth)
                 def _(block: jax.Array) -> None:
                     row = subgroup * t.lanes
-                    w = step.decode(load_block(format, refs, row, t.lanes, first_block + block))
-                    terms = w[:, jnp.newaxis] * x_ref[:, pl.ds(row, t.lanes)][jnp.newaxis]
-                    jax.ref.addupdate(sums, block, unrolled(terms))
+                    block_words = load_block(format, refs, row, t.lanes, first_block + block)
+                    x = x_ref[:, pl.ds(row, t.lanes)] * _HEADROOM
+                    terms = _terms(format, t.skills, block_words, x)
+                    tiles = jnp.split(terms, t.lanes // width, axis=-1)
+                    jax.ref.addupdate(sums, block, unrolled(functools.reduce(lax.add, tiles)))
 
-            y_ref[...] = lax.collapse(sums[...], 0, 2).sum(-1)
+            y_ref[...] = (lax.collapse(sums[...], 0, 2) * (1 / _HEADROOM)).sum(-1)
 
-        pl.when(matrix >= 0)(
-            lambda: pl.run_scoped(run, scratch((t.depth, size, problem.m, t.lanes)))
-        )
+        pl.when(matrix >= 0)(lambda: pl.run_scoped(run, scratch((t.depth, size, problem.m, width))))
 
     return launch(
         kernel,

@@ -71,14 +71,14 @@ def emit_decode(target: Target, format: Format) -> None:
 
 
 def _stream(problem: Problem, tiling: Tiling, field: Field) -> Stream:
+    """A subgroup's tiles are read side by side, and then the next subgroup's."""
     block = TILE * field.count * field.bits // 8
-    tile = block * problem.blocks
-    if problem.transposed:  # It goes on to the next tile, where the product goes on along its own.
-        return Stream(max(CACHE_LINE, tile))
+    # The sum over rows keeps to a panel's columns.
+    run = block * (tiling.depth if problem.transposed else problem.blocks)
+    subgroup = block * problem.blocks * pl.cdiv(tiling.lanes, TILE)
     weights = _PREFETCH_WEIGHTS // max(32, tiling.lanes)
-    ahead = max(CACHE_LINE, min(tile, weights * block // problem.format.block_size))
-    # A subgroup's tiles are read side by side, and then the next subgroup's.
-    return Stream(ahead, run=tile, gap=tile * (pl.cdiv(tiling.lanes, TILE) - 1))
+    ahead = max(CACHE_LINE, min(run, weights * block // problem.format.block_size))
+    return Stream(ahead, run, gap=subgroup - run)
 
 
 def _stages(
