@@ -5,7 +5,7 @@
 Suites:
   formats  int8 activations, every format, against the best of the peers that are installed
   small    a chain of small matrices within one jit, against the same chain in the peers
-  float    float activations, against dense float32 `jnp.matmul`
+  float    float activations, against int8 ones and dense float32 `jnp.matmul`
   first    the time of a first call, which compiles
   rows     time against M, and against the size of the weights
 """
@@ -226,21 +226,28 @@ def small():
 
 
 def floats():
-    add_row = table("float activations, 4096x4096", "M=1, speed / dense", "M=256, speed / dense")
+    headings = "M=1, time / int8", "M=1, speed / dense", "M=256, speed / dense"
+    add_row = table("float activations, 4096x4096", *headings)
     dense = [jnp.asarray(normal(4096, 4096, seed=seed)) for seed in range(2)]
     for format in _FORMATS.value:
         weights, ratios = Weights(format, 4096, 4096), []
         for m in 1, 256:
             count = copies_to_outgrow_cache(weights.raw.nbytes) if m == 1 else 1
             x = normal(m, 4096)
-            ours = in_sequence(qjax.qmatmul, x, weights.copies(count))
-            check(ours(), weights.times(x), 1e-10)
+            copies = weights.copies(count)
+            ours = {"qjax": in_sequence(qjax.qmatmul, x, copies)}
+            check(ours["qjax"](), weights.times(x), 1e-10)
+            if m == 1:
+                ours["int8"] = in_sequence(int8_qmatmul, x, copies)
+                check(ours["int8"](), weights.times(x), 1e-4)
             # Dense gets the better of its two layouts.
             rivals = {
                 "[K, N]": in_sequence(jnp.matmul, x, dense[:count]),
                 "[N, K]": in_sequence(lambda x, w: (w @ x.T).T, x, dense[:count]),
             }
-            seconds = race_when_quiet({"qjax": ours, **rivals})
+            seconds = race_when_quiet(ours | rivals)
+            if m == 1:
+                ratios.append(f"{seconds['qjax'] / seconds['int8']:.2f}")
             best = min(seconds[name] for name in rivals) / len(dense[:count])
             ratios.append(f"{best / (seconds['qjax'] / count):.2f}x")
         add_row(format, *ratios)

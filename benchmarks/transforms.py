@@ -21,7 +21,7 @@ FORMATS = flags.DEFINE_list("formats", ["q4_0", "q4_k"], "The formats to time.")
 SIZE = flags.DEFINE_integer("size", 4096, "N and K. An expert has half of each.")
 CPU_TIME = flags.DEFINE_boolean("cpu_time", False, "Count CPU time, for a machine that is busy.")
 
-LAYERS, EXPERTS, USED = 16, 64, 2
+LAYERS, EXPERTS, USED, TOKENS = 16, 48, 2, 192
 
 
 def normal(*shape):
@@ -96,8 +96,8 @@ def one_token(format):
 
 def many_tokens(format):
     """Random routing, beside the same number of rows spread evenly and already in order."""
-    experts, x = experts_of(format), normal(256, SIZE.value // 2)
-    ids = jnp.argsort(normal(256, EXPERTS))[:, :USED]
+    experts, x = experts_of(format), normal(TOKENS, SIZE.value // 2)
+    ids = jnp.argsort(normal(TOKENS, EXPERTS))[:, :USED]
     call = bound(qjax.gather_qmatmul, x, experts, ids)
     check(call()[-1, 1], qjax.dequantize(experts[ids[-1, 1]]) @ x[-1])
     return call, bound(qjax.qmatmul, normal(EXPERTS, ids.size // EXPERTS, x.shape[1]), experts)
@@ -108,7 +108,7 @@ CASES = (
     ("`x @ w`, M=1", "forward", one_row, [None]),
     (f"scan over {LAYERS} `stack[i]`, M=1", "a list", scan, [None, "int8"]),
     (f"{USED} of {EXPERTS} experts, T=1", "two products", one_token, [None, "int8"]),
-    (f"{USED} of {EXPERTS} experts, T=256", "an even batch", many_tokens, [None, "int8"]),
+    (f"{USED} of {EXPERTS} experts, T={TOKENS}", "an even batch", many_tokens, [None, "int8"]),
 )
 
 

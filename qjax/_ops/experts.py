@@ -111,20 +111,20 @@ def _routed(
     count, n, k = experts.shape
     if 0 in (count, ids.size):
         return jnp.zeros((*ids.shape, n), jnp.float32)
-    used = ids.reshape(-1, 1) >= 0
-    rows = jnp.broadcast_to(x if x.ndim == 3 else x[:, np.newaxis], (*ids.shape, k)).reshape(-1, k)
-    # An unused group's result may be anything. That goes for its gradient too, hence both masks.
-    rows = jnp.where(used, rows, 0)[:, np.newaxis]
+    used = ids[..., np.newaxis] >= 0
+    x = x if x.ndim == 3 else x[:, np.newaxis]
     # If few tokens share an expert, sorting them gains nothing.
-    routing = Routing(count, choices) if ids.size > choices else None
-    y = _multiply(call, rows, experts, ids.ravel(), routing)[:, 0]
-    return jnp.where(used, y, 0).reshape(*ids.shape, n)
+    routing = Routing(count, choices, ids.shape[1] // x.shape[1]) if ids.size > choices else None
+    if routing is None:  # An unused row's gradient may be anything, and so may its result.
+        x = jnp.where(used, x, 0)
+    y = _multiply(call, x.reshape(-1, 1, k), experts, ids.ravel(), routing)
+    return jnp.where(used, y.reshape(*ids.shape, n), 0)
 
 
 def _multiply(
     call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array, routing: Routing | None
 ) -> jax.Array:
-    """`[rows, 1, N]` from x `[rows, 1, K]` and an expert for each row."""
+    """`[rows, 1, N]` from an expert for each row, and x `[rows, 1, K]` or as it is routed."""
 
     def dense(x: jax.Array, ids: jax.Array) -> jax.Array:
         return lax.map(lambda group: call.multiply_dense(group[0], experts[group[1]]), (x, ids))

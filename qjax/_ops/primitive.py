@@ -26,8 +26,8 @@ class Request:
     """What a caller fixes about a product, apart from its operands. See `Problem`.
 
     Attributes:
-      routing: if there is one, groups have one row, and many share a matrix. They are then sorted
-        into larger groups, which are those of the `Problem`.
+      routing: if there is one, it describes x and the result. Their rows are then sorted into
+        groups, which are those of the `Problem`.
       tuning: whether tuning results may supply the config.
       generation: of those results, so that JAX's caches hold no lowering from older ones.
     """
@@ -42,6 +42,10 @@ class Request:
     config: Config | None = None
     tuning: bool = True
     generation: int = 0
+
+    def results_of(self, ids: int) -> int:
+        """The groups in the result, with so many ids."""
+        return ids // self.routing.uses if self.routing and self.transposed else ids
 
 
 # Operands: x, ids, and the words of each field in the format's order, as `Problem` describes.
@@ -67,9 +71,10 @@ def problem_of(request: Request, x: Any, words: Sequence[Any]) -> Problem:
     format = request.format
     *leading, n, k = stored_shape(format, _by_field(format, words))
     groups, m, _ = x.shape
-    if request.routing and groups:
-        m = request.routing.group_size(groups)
-        groups = request.routing.groups(groups, m)
+    if (routing := request.routing) and groups:
+        rows = groups if request.transposed else groups * routing.uses
+        m = routing.group_size(rows)
+        groups = routing.groups(rows, m)
     return Problem(
         format=format,
         matrices=math.prod(leading),
@@ -124,7 +129,8 @@ def device_for(platform: str, *, exporting: bool = False) -> Device:
 def _result_type(x: Any, ids: Any, *words: Any, request: Request) -> Any:
     problem = problem_of(request, x, words)
     columns = problem.k if problem.transposed else problem.n
-    return x.update(shape=(*x.shape[:2], columns), dtype=jnp.float32, weak_type=False)
+    shape = request.results_of(ids.shape[0]), x.shape[1], columns
+    return x.update(shape=shape, dtype=jnp.float32, weak_type=False)
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, request: Request) -> Any:
@@ -179,10 +185,10 @@ def _fold_batch(axes: Sequence[int | None], request: Request, *operands: jax.Arr
         ids = jnp.where(ids < 0, ids, first + jnp.minimum(ids, matrices - 1))
     if routing := request.routing:
         named = min(routing.matrices * size, math.prod(words[0].shape[:-3]))
-        routing = Routing(named, routing.choices * named // routing.matrices)
+        routing = Routing(named, routing.choices * named // routing.matrices, routing.uses)
         request = dataclasses.replace(request, routing=routing)
     y = product(lax.collapse(x, 0, 2), ids.ravel(), *words, request=request)
-    return y.reshape(*x.shape[:3], y.shape[-1])
+    return y.reshape(size, request.results_of(ids.shape[1]), *y.shape[1:])
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> Any:
@@ -194,8 +200,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, request: Request) -> A
             return jnp.zeros(ctx.avals_out[0].shape, jnp.float32)
         device = device_for(platform, exporting=_compat.is_exporting(ctx))
         named = _by_field(request.format, [as_one_stack(array) for array in words])
-        inputs = request.routing, x, ids, named
-        return select.run(problem, device, request.backend, request.config, request.tuning, inputs)
+        choice = request.backend, request.config, request.tuning
+        return select.run(problem, device, *choice, request.routing, (x, ids, named))
 
     def run(*operands: jax.Array) -> jax.Array:
         branches = {platform: functools.partial(run_on, platform) for platform in platforms}

@@ -8,7 +8,6 @@ import jax
 
 from qjax.formats.qarray.layout import Words
 from qjax.pallas.problem import Config, Problem, given
-from qjax.pallas.routes import Routing, in_padded_groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,23 +39,14 @@ class Plan:
     Attributes:
       config: complete.
       run: traces the product of (x, ids, words).
-      run_routed: the same of (routing, x, ids, words), for rows `[rows, 1, k]` that are not yet in
-        groups. None if the backend has nothing better than to copy them into those.
+      run_routed: the same of (routing, x, ids, words), unless the backend has nothing better than
+        to copy the rows into groups.
     """
 
     backend: str
     config: Config
     run: Callable[[jax.Array, jax.Array, Words], jax.Array] = dataclasses.field(compare=False)
     run_routed: Callable[..., jax.Array] | None = dataclasses.field(default=None, compare=False)
-
-    def trace(
-        self, routing: Routing | None, x: jax.Array, ids: jax.Array, words: Words
-    ) -> jax.Array:
-        if routing is None:
-            return self.run(x, ids, words)
-        if self.run_routed:
-            return self.run_routed(routing, x, ids, words)
-        return in_padded_groups(lambda x, ids: self.run(x, ids, words), routing, x, ids)
 
 
 class Withdrawn(Exception):

@@ -12,7 +12,7 @@ from qjax.formats.qarray.layout import Words
 from qjax.lowering import hardware, tuned
 from qjax.lowering.backend import Backend, Device, Plan, Withdrawn, withdraw, withdrawal
 from qjax.pallas.problem import Config, Problem, given
-from qjax.pallas.routes import Routing
+from qjax.pallas.routes import Routing, in_padded_groups
 
 # In order of preference. Every problem has "xla", so those after it run only by name.
 BACKENDS = ("cpu", "gpu", "xla", "triton", "mosaic", "interpret")
@@ -128,12 +128,24 @@ def run(
     backend: str | None,
     config: Config | None,
     tuning: bool,
-    operands: tuple[Routing | None, jax.Array, jax.Array, Words],
+    routing: Routing | None,
+    operands: tuple[jax.Array, jax.Array, Words],
 ) -> jax.Array:
-    """`Plan.trace` of the operands, by another plan if the first turns out not to work."""
+    """Traces the product of (x, ids, words), by another plan if the first turns out not to work."""
+    x, ids, words = operands
+
+    def trace(by: Plan) -> jax.Array:
+        if routing is None:
+            return by.run(x, ids, words)
+        if by.run_routed:
+            return by.run_routed(routing, x, ids, words)
+        return in_padded_groups(
+            lambda x, ids: by.run(x, ids, words), routing, x, ids, problem.transposed
+        )
+
     chosen = plan(problem, device, backend, config, tuning=tuning)
     try:
-        return chosen.trace(*operands)
+        return trace(chosen)
     except Withdrawn:
         pass
     except Drift as drift:
@@ -147,7 +159,7 @@ def run(
             "qmatmul(..., backend='xla') runs any decode."
         )
         raise
-    return plan(problem, device, backend, config, tuning=tuning).trace(*operands)
+    return trace(plan(problem, device, backend, config, tuning=tuning))
 
 
 def reasons_against(problem: Problem, device: Device, chosen: str) -> Mapping[str, str]:

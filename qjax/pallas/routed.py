@@ -32,15 +32,17 @@ def _height_unit(t: Tiling) -> int:
 def prepare(
     problem: Problem, t: Tiling, step: Step, launch: Launch, x: jax.Array, routes: Routes
 ) -> Any:
-    """`step.prepare` of x `[rows, 1, k]`, as `[tiles, blocks, tile_m, ...]`."""
+    """`step.prepare` of `Routing`'s x, as `[tiles, blocks, tile_m, ...]`."""
     parts, structure = matmul.prepared_types(problem, t, step)
+    uses = len(routes.slots) // len(x)
 
     def kernel(x_ref: Ref, sources_ref: Ref, left_ref: Ref, *part_refs: Ref) -> None:
         tile, unit = pl.program_id(0), _height_unit(t)
 
         @pl.loop(0, lax.min(lax.div(left_ref[tile] + unit - 1, unit) * unit, t.tile_m))
         def _(row: jax.Array) -> None:
-            matmul.prepare_row(problem, step, x_ref.at[sources_ref[tile, row]], part_refs, row)
+            source = lax.div(sources_ref[tile, row], uses)
+            matmul.prepare_row(problem, step, x_ref.at[source], part_refs, row)
 
     def spec(part: jax.ShapeDtypeStruct) -> pl.BlockSpec:
         return pl.BlockSpec((None, *part.shape), lambda tile: (tile, *(0 for _ in part.shape)))

@@ -14,15 +14,19 @@ _DECODE_COST = 4  # Decoding a matrix takes about as long as multiplying it by t
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
-    """What is known of the rows' ids beforehand.
+    """A product of x `[rows / uses, 1, k]` and ids `[rows]`, which gives `[rows, 1, n]`.
+
+    In its transpose, a row with a negative id counts as zero.
 
     Attributes:
       matrices: the most that they name, apart from negative ones.
       choices: among how many they were chosen, counting those on other devices.
+      uses: how many consecutive ids share a row of x.
     """
 
     matrices: int
     choices: int
+    uses: int = 1
 
     def group_size(self, rows: int) -> int:
         """The size that is cheapest if groups are padded.
@@ -81,8 +85,13 @@ def in_padded_groups(
     routing: Routing,
     x: jax.Array,
     ids: jax.Array,
+    transposed: bool = False,
 ) -> jax.Array:
-    """The product of x `[rows, 1, k]`, by a `multiply` of copies `[groups, size, k]` and ids."""
+    """`Routing`'s product, by a `multiply` of copies `[groups, size, k]` and the groups' ids."""
     routes = sort_into_groups(ids, routing, routing.group_size(len(ids)))
-    y = multiply(x[routes.sources, 0], routes.ids)
-    return lax.collapse(y, 0, 2).at[routes.slots, None].get(mode="clip")
+    # Padding reads no row, or whatever it is multiplied by would reach that row's gradient.
+    is_row = lax.broadcasted_iota(jnp.int32, routes.sources.shape, 1) < routes.left[:, None]
+    sources = jnp.where(is_row, routes.sources // (1 if transposed else routing.uses), len(x))
+    y = multiply(x[:, 0].at[sources].get(mode="fill", fill_value=0), routes.ids)
+    y = lax.collapse(y, 0, 2).at[routes.slots, None].get(mode="fill", fill_value=0)
+    return y.reshape(-1, routing.uses, *y.shape[1:]).sum(1) if transposed else y

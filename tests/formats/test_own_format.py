@@ -164,3 +164,24 @@ def test_a_declaration_may_be_run_again_or_changed(monkeypatch):
     assert [(x @ w.T).item() for w in (first, as_first, changed)] == [48, 48, 16]
     with pytest.raises(ValueError, match="earlier declaration"):
         pickle.dumps(first)
+
+
+@pytest.mark.parametrize(
+    ("entries", "bits"),
+    [(300, 0x33333333), (512, 0x07070707), (200, 0x01010101), (256, 0x7F7F7F7F), (600, 0x03030303)],
+)
+def test_a_codebook_of_any_size_whichever_bits_it_uses(entries, bits):
+    rng = np.random.default_rng(0)
+    codebook = rng.integers(0, 2**31, entries, np.int32) & bits
+    format = Format(
+        name=f"grid_{entries}",
+        block_size=32,
+        fields=(Field("index", packed(byte=0, count=8, bits=16)),),
+        decode=lambda f: Terms(f.lookup(f.index)),
+        max_code=127,
+        codebook=codebook,
+    )
+    indices = np.resize(rng.permutation(entries), (48, 16)).astype("<u2")
+    w = qjax.from_bytes(indices.view(np.uint8), format, shape=(48, 64))
+    y = qjax.qmatmul(np.eye(64, dtype=np.float32), w)
+    np.testing.assert_array_equal(y.T, codebook[indices].view(np.uint8))

@@ -300,3 +300,27 @@ def test_the_promises_hold_at_both_ends_of_the_range_of_x(format, backend):
         assert_parity(
             qjax.qmatmul(x, w, activations=activations, backend=backend), x, w, activations
         )
+
+
+@pytest.mark.parametrize("format", one_quick(FORMATS))
+def test_the_sum_over_rows_holds_at_both_ends_of_the_range_of_x(format):
+    rng = np.random.default_rng(0)
+    w = qjax.quantize(
+        np.float32(rng.normal(size=(128, 1024)) * np.geomspace(0.02, 1, 1024)), format
+    )
+    dense = reference(qjax.to_bytes(w), format, 1024)
+    for size in 1e-33, 1e30:
+        x = np.float32(rng.normal(size=(2, 128)) * size)
+        y, expected = np.float64(x @ w) / size, np.float64(x) @ dense / size
+        assert qjax.testing.nmse(y[:, :64], expected[:, :64]) < 1e-10  # The smallest weights.
+        assert qjax.testing.nmse(y, expected) < 1e-10
+
+
+@pytest.mark.parametrize("format", one_quick(FORMATS))
+def test_the_wide_tiles_of_a_matrix_with_many_rows(format):
+    w = qjax.testing.random_qarray(format, (2048, 512))
+    dense = reference(qjax.to_bytes(w), format, 512)
+    for m, activations in (1, "float"), (1, "int8"), (66, "int8"):
+        x = np.float32(np.random.default_rng(0).integers(-127, 128, (m, 512)))
+        x[:, ::32] = 127  # So rounding changes nothing, and the result is as exact as with floats.
+        assert_parity(qjax.qmatmul(x, w, activations=activations), x, dense)

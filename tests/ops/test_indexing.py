@@ -170,11 +170,32 @@ def test_experts_with_every_load(format, activations, config):
     assert_close(y, routed(x, dense, ids[:, np.newaxis]))
 
 
+@pytest.mark.parametrize("packed", [True, False])
+def test_the_gradient_of_tokens_that_each_use_several_experts(packed):
+    clean, dense = weights((4, N, K))
+    raw = qjax.to_bytes(clean)
+    raw[3] = 0xFF  # NaN scales in the expert that goes unused.
+    experts = qjax.from_bytes(raw, "q4_0", shape=clean.shape)
+    experts = experts if packed else qjax.dequantize(experts)
+    x, dys = normal(7, K), normal(2, 7, 3, N, seed=2)
+    ids = np.random.default_rng(0).choice([0, 1, 2, 9], (7, 3))
+    _, pullback = jax.vjp(lambda x: qjax.gather_qmatmul(x, experts, ids), x)
+    expected = [np.nan_to_num(routed(dy, dense.mT, ids)).sum(axis=1) for dy in dys]
+    assert_close(pullback(dys[0])[0], expected[0])
+    assert_close(jax.vmap(pullback)(dys)[0], np.stack(expected))
+
+
 def test_many_tokens_under_vmap_of_x_or_of_ids():
     experts, dense = weights((3, N, K))
     x, ids = normal(4, 5, K), np.random.default_rng(0).integers(0, 3, (4, 5, 2))
     of_x = jax.vmap(qjax.gather_qmatmul, (0, None, None))(x, experts, ids[0])
     assert_close(of_x, np.stack([routed(each, dense, ids[0]) for each in x]))
+    assert jax.vmap(qjax.gather_qmatmul, (0, None, 0))(x[:0], experts, ids[:0]).shape == (
+        0,
+        5,
+        2,
+        N,
+    )
     of_ids = jax.vmap(qjax.gather_qmatmul, (None, None, 0))(x[0], experts, ids)
     assert_close(of_ids, np.stack([routed(x[0], dense, each) for each in ids]))
 
@@ -183,7 +204,7 @@ def test_a_cpu_makes_no_padded_copy_of_many_tokens():
     x, ids = normal(192, 1024), np.zeros((192, 2), np.int32)
     gather = functools.partial(qjax.gather_qmatmul, activations="int8", backend="cpu")
     temporary = temporary_bytes(gather, x, abstract("q4_0", (48, 1024, 1024)), ids)
-    assert temporary < 3 * ids.size * x[0].nbytes  # Padded, x and y would take 3.75 times that.
+    assert temporary < 2 * ids.size * x[0].nbytes  # Padded, x and y would take 3.75 times that.
 
 
 def test_one_token_runs_one_row_for_each_of_its_experts():
