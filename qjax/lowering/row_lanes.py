@@ -67,10 +67,10 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
 
 def _transposed_lanes(problem: Problem, registers: Registers) -> int:
     """With few rows of x, more lanes share each store of a sum, as long as the code stays short."""
-    if problem.m > transposed.FEW_ROWS or problem.format.codebook is not None:
+    format = problem.format
+    if problem.m > transposed.FEW_ROWS or format.codebook is not None or registers.lanes < TILE:
         return TILE
-    vectors = 4 if problem.format.block_size <= 64 else min(problem.m, 2)
-    return max(TILE, vectors * registers.lanes)
+    return TILE * (4 if format.block_size <= 64 else min(problem.m, 2))
 
 
 def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
