@@ -115,7 +115,7 @@ def _routed(
     x = x if x.ndim == 3 else x[:, np.newaxis]
     # If few tokens share an expert, sorting them gains nothing.
     routing = Routing(count, choices, ids.shape[1] // x.shape[1]) if ids.size > choices else None
-    if routing is None:  # An unused row's gradient may be anything, and so may its result.
+    if routing is None:  # Then an unused row's gradient may be anything, like its result.
         x = jnp.where(used, x, 0)
     y = _multiply(call, x.reshape(-1, 1, k), experts, ids.ravel(), routing)
     return jnp.where(used, y.reshape(*ids.shape, n), 0)

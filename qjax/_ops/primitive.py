@@ -183,7 +183,7 @@ def _fold_batch(axes: Sequence[int | None], request: Request, *operands: jax.Arr
         matrices = math.prod(words[0].shape[1:-3])
         first = lax.broadcasted_iota(jnp.int32, ids.shape, 0) * matrices
         ids = jnp.where(ids < 0, ids, first + jnp.minimum(ids, matrices - 1))
-    if routing := request.routing:
+    if (routing := request.routing) and size:
         named = min(routing.matrices * size, math.prod(words[0].shape[:-3]))
         routing = Routing(named, routing.choices * named // routing.matrices, routing.uses)
         request = dataclasses.replace(request, routing=routing)

@@ -20,8 +20,8 @@ from qjax.pallas.problem import Problem
 from qjax.pallas.routes import Routes
 from qjax.pallas.steps import Step
 
-_HEIGHTS = 4  # Of a tile that is decoded in place. Each is more code.
-_LONGER_RUNS = 4  # Than the usual group. Few matrices have more rows than that.
+_HEIGHTS = 4  # Without panels, there is code for tiles of so many different numbers of rows.
+_GROUPS_IN_A_RUN = 4  # A program takes at most the rows of so many of the `Problem`'s groups.
 
 
 def _height_unit(t: Tiling) -> int:
@@ -66,7 +66,7 @@ def forward(
     routes: Routes,
 ) -> jax.Array:
     """`[rows, 1, n]`. Programs share the whole of it, but no two write the same element."""
-    most = _LONGER_RUNS * t.tiles_m
+    most = _GROUPS_IN_A_RUN * t.tiles_m
 
     def kernel(word_refs: Mapping[str, Ref], x_refs: Any, route_refs: Routes, y_ref: Ref) -> None:
         first, first_row = pl.program_id(0), pl.program_id(1) * t.block_n

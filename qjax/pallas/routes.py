@@ -16,11 +16,11 @@ _DECODE_COST = 4  # Decoding a matrix takes about as long as multiplying it by t
 class Routing:
     """A product of x `[rows / uses, 1, k]` and ids `[rows]`, which gives `[rows, 1, n]`.
 
-    In its transpose, a row with a negative id counts as zero.
+    The result of a negative id may be anything. In the transpose, such a row counts as zero.
 
     Attributes:
-      matrices: the most that they name, apart from negative ones.
-      choices: among how many they were chosen, counting those on other devices.
+      matrices: the most that the ids name.
+      choices: among how many matrices each id was chosen, counting those on other devices.
       uses: how many consecutive ids share a row of x.
     """
 

@@ -13,12 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from qjax.formats.format import Format
 from qjax.formats.qarray.layout import TILE, Words
 from qjax.pallas.matmul import Launch, Ref, Tiling, load_block, scratch
 from qjax.pallas.primitives import unrolled
 from qjax.pallas.problem import Problem
-from qjax.pallas.steps import FloatLevels, FloatStep, LevelStep, Skills
+from qjax.pallas.steps import FloatLevels, FloatStep, LevelStep
 
 FEW_ROWS = 4
 _HEADROOM = 2.0**10  # Or the smallest x, times a scale alone, would be flushed to zero.
@@ -90,18 +89,17 @@ def backward(
     )(words, x, ids)
 
 
-def _terms(
-    format: Format, skills: Skills, words: Mapping[str, jax.Array], x: jax.Array
-) -> jax.Array:
+def _terms_by_weights(step: FloatStep, words: Mapping[str, jax.Array], x: jax.Array) -> jax.Array:
     """A block's weights times x `[m, rows]`, as `[block_size, m, rows]`."""
-    levels = FloatLevels.preferred(format, skills)
-    if not levels or not levels.table or format.has_minimum:
-        return FloatStep(format, skills=skills).decode(words)[:, jnp.newaxis] * x[jnp.newaxis]
-    # It is x that meets each group's scale, which spares each weight a multiplication.
-    w = LevelStep(format, levels).decode(words)
-    assert w.scales.delta is not None
-    scaled = w.scales.delta[:, jnp.newaxis] * x[jnp.newaxis]
-    return lax.collapse(w.levels[:, :, jnp.newaxis] * scaled[:, jnp.newaxis], 0, 2)
+    return step.decode(words)[:, jnp.newaxis] * x[jnp.newaxis]
+
+
+def _terms_by_levels(step: LevelStep, words: Mapping[str, jax.Array], x: jax.Array) -> jax.Array:
+    """The same, times `_HEADROOM`. x meets each group's scale, which spares each weight that."""
+    levels, (delta, _) = step.decode(words)
+    assert delta is not None
+    scaled = (delta * _HEADROOM)[:, jnp.newaxis] * x[jnp.newaxis]
+    return lax.collapse(levels[:, :, jnp.newaxis] * scaled[:, jnp.newaxis], 0, 2)
 
 
 def backward_in_lanes(
@@ -111,6 +109,14 @@ def backward_in_lanes(
     format, t = problem.format, tiling
     size = format.block_size
     width = min(t.lanes, TILE)  # A subgroup's tiles share their sums, which spares stores.
+    levels = FloatLevels.preferred(format, t.skills)
+    if levels and levels.table and not format.has_minimum:
+        terms_of, unit = (
+            functools.partial(_terms_by_levels, LevelStep(format, levels)),
+            1 / _HEADROOM,
+        )
+    else:
+        terms_of, unit = functools.partial(_terms_by_weights, FloatStep(format, skills=t.skills)), 1
 
     def kernel(word_refs: Mapping[str, Ref], x_ref: Ref, ids_ref: Ref, y_ref: Ref) -> None:
         matrix = ids_ref[pl.program_id(0)]
@@ -126,12 +132,11 @@ def backward_in_lanes(
                 def _(block: jax.Array) -> None:
                     row = subgroup * t.lanes
                     block_words = load_block(format, refs, row, t.lanes, first_block + block)
-                    x = x_ref[:, pl.ds(row, t.lanes)] * _HEADROOM
-                    terms = _terms(format, t.skills, block_words, x)
+                    terms = terms_of(block_words, x_ref[:, pl.ds(row, t.lanes)])
                     tiles = jnp.split(terms, t.lanes // width, axis=-1)
                     jax.ref.addupdate(sums, block, unrolled(functools.reduce(lax.add, tiles)))
 
-            y_ref[...] = (lax.collapse(sums[...], 0, 2) * (1 / _HEADROOM)).sum(-1)
+            y_ref[...] = (lax.collapse(sums[...], 0, 2) * unit).sum(-1)
 
         pl.when(matrix >= 0)(lambda: pl.run_scoped(run, scratch((t.depth, size, problem.m, width))))
 

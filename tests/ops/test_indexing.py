@@ -196,6 +196,8 @@ def test_many_tokens_under_vmap_of_x_or_of_ids():
         2,
         N,
     )
+    nested = jax.vmap(jax.vmap(lambda x: qjax.gather_qmatmul(x, experts, ids[0])))
+    assert nested(np.zeros((2, 0, 5, K), np.float32)).shape == (2, 0, 5, 2, N)
     of_ids = jax.vmap(qjax.gather_qmatmul, (None, None, 0))(x[0], experts, ids)
     assert_close(of_ids, np.stack([routed(x[0], dense, each) for each in ids]))
 

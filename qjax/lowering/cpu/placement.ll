@@ -34,7 +34,7 @@ done:
   ret void
 }
 
-; Moves this thread off a core, if it is there and may be elsewhere. Its affinity ends as it was.
+; Moves this thread off a core, if it is there and may be elsewhere. Then restores its affinity.
 define internal void @avoid(i32 %core) {
 entry:
   %own = alloca i1024

@@ -3,8 +3,9 @@
 ;
 ; Waking a thread takes longer than a small product, so a helper stays for a moment after each job,
 ; watching a mailbox. A mailbox is EMPTY (no helper), OPEN (its helper is watching, or about to
-; start), BUSY, or holds a job; beside that is the core of its last caller. A caller takes back what no helper has picked up, and waits for the
+; start), BUSY, or holds a job. A caller takes back what no helper has picked up, and waits for the
 ; rest. So no helper touches a job after its call has returned, and the job can live on the stack.
+; A mailbox's second word is the core of its last caller.
 
 %Task = type { ptr, i64, i64, i64 }       ; function, begin, end, tasks that must finish before it
 %Schedule = type { ptr, i64, i64, i64 }       ; tasks, how many, helpers wanted, arena bytes a thread

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import os
 import threading
 import time
 from pathlib import Path
@@ -39,6 +40,7 @@ _registered: set[str] = set()
 def runtime_ir(triple: str) -> str:
     declare_pause, pause = _PAUSES.get(triple.split("-")[0], ("", ""))
     placement = Path(__file__).with_name("placement.ll").read_text("utf-8")
+    may_move = "linux" in triple and os.environ.get("QJAX_MOVE_THREADS") != "0"
     return xla_ffi.handler_ir(
         Path(__file__).with_suffix(".ll"),
         mailboxes=max(1, machine.cores() - 1),
@@ -46,7 +48,7 @@ def runtime_ir(triple: str) -> str:
         monotonic_clock=time.CLOCK_MONOTONIC,
         declare_pause=declare_pause,
         pause=pause,
-        placement=placement if "linux" in triple else _ANYWHERE,
+        placement=placement if may_move else _ANYWHERE,
         EMPTY=0,
         OPEN=1,
         BUSY=2,

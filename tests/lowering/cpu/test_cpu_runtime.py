@@ -220,6 +220,12 @@ with pytest.raises(jax.errors.JaxRuntimeError, match="qjax_"):
         output_of(start_python("-c", start + code))
 
 
+def test_moving_threads_can_be_turned_off(monkeypatch):
+    assert "sched_setaffinity" in runtime.runtime_ir("x86_64-unknown-linux-gnu")
+    monkeypatch.setenv("QJAX_MOVE_THREADS", "0")
+    assert "sched_setaffinity" not in runtime.runtime_ir("x86_64-unknown-linux-gnu")
+
+
 @pytest.mark.skipif(
     sys.platform != "linux" or machine.cores() < 2, reason="needs two cores under Linux"
 )
