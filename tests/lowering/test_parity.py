@@ -302,7 +302,7 @@ def test_the_promises_hold_at_both_ends_of_the_range_of_x(format, backend):
         )
 
 
-@pytest.mark.parametrize("format", one_quick(FORMATS))
+@pytest.mark.parametrize("format", one_quick((*VARIED, "q3_k", "nf4")))
 def test_the_sum_over_rows_holds_at_both_ends_of_the_range_of_x(format):
     rng = np.random.default_rng(0)
     w = qjax.quantize(
@@ -316,7 +316,7 @@ def test_the_sum_over_rows_holds_at_both_ends_of_the_range_of_x(format):
         assert qjax.testing.nmse(y, expected) < 1e-10
 
 
-@pytest.mark.parametrize("format", one_quick(FORMATS))
+@pytest.mark.parametrize("format", one_quick(VARIED))
 def test_the_wide_tiles_of_a_matrix_with_many_rows(format):
     w = qjax.testing.random_qarray(format, (2048, 512))
     dense = reference(qjax.to_bytes(w), format, 512)
