@@ -42,7 +42,7 @@ _SHAPES = flags.DEFINE_list("shapes", ["4096x4096", "14336x4096"], "N x K, for `
 _ROWS = flags.DEFINE_list("rows", ["1", "8", "256"], "M, for `formats`.")
 _PLOT = flags.DEFINE_string("plot", None, "A file for a picture of the `formats` table.")
 
-_ATTEMPTS = 4
+_ATTEMPTS = 20
 _LEAST_SPEEDUP = 1.3  # Of ggml's threads over one. With less, something else was using a core.
 _DISTINCT_ROWS = 64  # ggml's IQ quantizers are slow, so a matrix repeats these.
 

@@ -244,7 +244,9 @@ def forward(model: Llama, cache: Cache, tokens, start, wanted) -> tuple[jax.Arra
     turns = lax.dynamic_slice_in_dim(cache.turns, start, len(tokens), 1)
     seen = cache.layers
     for number, layer in enumerate(model.layers):
-        x, seen = run_layer(layer, x, *seen, number, start, turns, model.epsilon)
+        # As a constant, the number would make XLA compile each layer's updates anew.
+        hidden = lax.optimization_barrier(jnp.int32(number))
+        x, seen = run_layer(layer, x, *seen, hidden, start, turns, model.epsilon)
     cache = cache._replace(layers=seen)
     return multiply(normalize(x[wanted], model.output_norm, model.epsilon), model.output), cache
 

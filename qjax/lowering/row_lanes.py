@@ -28,6 +28,7 @@ _NEAR_PANEL_BYTES = 32 * 1024  # Within the first. A tile of few rows reads it a
 # shallow, so that the next one arrives from memory while this one is in use.
 _FEW_ROWS = 16
 _SHALLOW_PANEL = 256
+_SHORT_BLOCK = 64  # Weights whose code stays short even for four tiles.
 _MANY_ROWS = 2048  # Of w: threads get even shares, however wide a subgroup is.
 # Multiply-adds a lane, for CPUs with so many registers. With more, the step's code outgrows the
 # cache of decoded instructions, or its sums and operands the registers.
@@ -70,14 +71,14 @@ def _transposed_lanes(problem: Problem, registers: Registers) -> int:
     format = problem.format
     if problem.m > transposed.FEW_ROWS or format.codebook is not None or registers.lanes < TILE:
         return TILE
-    return TILE * (4 if format.block_size <= 64 else min(problem.m, 2))
+    return TILE * (4 if format.block_size <= _SHORT_BLOCK else 2)
 
 
 def _defaults(problem: Problem, registers: Registers) -> dict[str, int]:
     if problem.transposed:
         tile_m = registers.lanes * (1 if problem.m <= registers.lanes else 2)
         tile_m = min(tile_m, _MOST_TILE_ROWS)
-        block_k = 512 if problem.m == 1 else 256
+        block_k = 512 if problem.m == 1 and problem.format.block_size <= _SHORT_BLOCK else 256
         lanes = _transposed_lanes(problem, registers)
         return {"tile_m": tile_m, "subgroup_size": lanes, "block_n": 256, "block_k": block_k}
     in_bytes = isinstance(step_of(problem), ByteStep)
