@@ -20,7 +20,7 @@ from qjax.pallas.problem import Problem
 from qjax.pallas.steps import FloatLevels, FloatStep, LevelStep
 
 FEW_ROWS = 4
-_HEADROOM = 2.0**10  # Or the smallest x, times a scale alone, would be flushed to zero.
+_HEADROOM = 2.0**10  # Or the smallest x, times a small weight or scale, would be flushed to zero.
 
 
 def to_lanes(x: jax.Array, tiling: Tiling) -> jax.Array:
@@ -95,10 +95,10 @@ def _terms_by_weights(step: FloatStep, words: Mapping[str, jax.Array], x: jax.Ar
 
 
 def _terms_by_levels(step: LevelStep, words: Mapping[str, jax.Array], x: jax.Array) -> jax.Array:
-    """The same, times `_HEADROOM`. x meets each group's scale, which spares each weight that."""
+    """The same, but x meets each group's scale, which spares each weight that."""
     levels, (delta, _) = step.decode(words)
     assert delta is not None
-    scaled = (delta * _HEADROOM)[:, jnp.newaxis] * x[jnp.newaxis]
+    scaled = delta[:, jnp.newaxis] * x[jnp.newaxis]
     return lax.collapse(levels[:, :, jnp.newaxis] * scaled[:, jnp.newaxis], 0, 2)
 
 
@@ -111,12 +111,9 @@ def backward_in_lanes(
     width = min(t.lanes, TILE)  # A subgroup's tiles share their sums, which spares stores.
     levels = FloatLevels.preferred(format, t.skills)
     if levels and levels.table and not format.has_minimum:
-        terms_of, unit = (
-            functools.partial(_terms_by_levels, LevelStep(format, levels)),
-            1 / _HEADROOM,
-        )
+        terms_of = functools.partial(_terms_by_levels, LevelStep(format, levels))
     else:
-        terms_of, unit = functools.partial(_terms_by_weights, FloatStep(format, skills=t.skills)), 1
+        terms_of = functools.partial(_terms_by_weights, FloatStep(format, skills=t.skills))
 
     def kernel(word_refs: Mapping[str, Ref], x_ref: Ref, ids_ref: Ref, y_ref: Ref) -> None:
         matrix = ids_ref[pl.program_id(0)]
@@ -132,11 +129,11 @@ def backward_in_lanes(
                 def _(block: jax.Array) -> None:
                     row = subgroup * t.lanes
                     block_words = load_block(format, refs, row, t.lanes, first_block + block)
-                    terms = terms_of(block_words, x_ref[:, pl.ds(row, t.lanes)])
+                    terms = terms_of(block_words, x_ref[:, pl.ds(row, t.lanes)] * _HEADROOM)
                     tiles = jnp.split(terms, t.lanes // width, axis=-1)
                     jax.ref.addupdate(sums, block, unrolled(functools.reduce(lax.add, tiles)))
 
-            y_ref[...] = (lax.collapse(sums[...], 0, 2) * unit).sum(-1)
+            y_ref[...] = (lax.collapse(sums[...], 0, 2) * (1 / _HEADROOM)).sum(-1)
 
         pl.when(matrix >= 0)(lambda: pl.run_scoped(run, scratch((t.depth, size, problem.m, width))))
 
