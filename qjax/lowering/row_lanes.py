@@ -41,6 +41,7 @@ class Registers(NamedTuple):
     lanes: int
     number: int
     skills: Skills = NO_SKILLS
+    prefers_one_stream: bool = False  # A core reads memory fastest from one place at a time.
 
 
 def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tuple[int, int]:
@@ -57,6 +58,8 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
     if in_bytes and rows < m <= 8:
         return 8, lanes // 2  # Half the lanes let twice the rows do without panels.
     may_be_wide = problem.n >= _MANY_ROWS and registers.lanes == TILE
+    if may_be_wide and m == 1 and in_bytes and registers.prefers_one_stream:
+        return rows, TILE
     if may_be_wide and m == 1:
         return rows, 4 * TILE  # Each tile is a stream from memory, and four outrun two.
     if may_be_wide and in_bytes and m >= 4 * _FEW_ROWS and problem.format.codebook is None:

@@ -45,21 +45,22 @@ def describe_target() -> str:
     return f"target {target.name}{slow if target is targets.PORTABLE else ''}"
 
 
-def registers_of(target: Target) -> row_lanes.Registers:
+def registers_of(target: Target, cpu: str = "generic") -> row_lanes.Registers:
     float_table = 2 * target.lanes if target.word_lookup else 0
     skills = Skills(in_words=bool(target.quad_dot), float_table=float_table)
-    return row_lanes.Registers(target.lanes, target.registers, skills)
+    prefers_one_stream = cpu == "znver5"  # Measured: a tenth faster than four.
+    return row_lanes.Registers(target.lanes, target.registers, skills, prefers_one_stream)
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:
-    target, available = machine.host().target, program.available_threads()
+    host, available = machine.host(), program.available_threads()
     config, tiling = row_lanes.sizes_for(
-        "cpu", problem, registers_of(target), config, num_threads=available
+        "cpu", problem, registers_of(host.target, host.cpu), config, num_threads=available
     )
     threads = min(config.num_threads or 1, machine.cores())
 
     def bound(multiply: Callable[..., Any], routed: bool) -> Callable[..., Any]:
-        runner = product.runner(problem, tiling, threads, target, routed=routed)
+        runner = product.runner(problem, tiling, threads, host.target, routed=routed)
         return functools.partial(multiply, problem, tiling, runner)
 
     run_routed = None if problem.transposed else bound(in_loops.multiply_routed, routed=True)
