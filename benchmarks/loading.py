@@ -3,8 +3,9 @@
     python benchmarks/loading.py [--formats=q4_0,q4_k] [--file=model.gguf]
 
 Each format gets a file of four tensors of random bytes, which the page cache holds. Speed is the
-file's bytes over the time to open it and load every tensor. Memory is the process's peak resident
-size, less its size before and the result; that needs Linux and glibc.
+file's bytes over the time to open it and load every tensor. The copy is one thread's read of the
+file into new memory. Memory is the process's peak resident size, less its size before and the
+result; that needs Linux and glibc.
 """
 
 import ctypes
@@ -54,16 +55,22 @@ def load_once(load, path):
     return seconds, cpu_seconds, memory("VmHWM") - before - result
 
 
+def copy(path):
+    return {"bytes": np.fromfile(path, np.uint8)}
+
+
 def report(label, path):
     sizes = [entry.nbytes for entry in qjax.load_gguf(path)._entries.values()]
-    runs = np.array([load_once(qjax.load_gguf, path) for _ in range(_REPEATS.value)])
+    turns = [[load_once(f, path) for f in (qjax.load_gguf, copy)] for _ in range(_REPEATS.value)]
+    runs, copies = np.swapaxes(turns, 0, 1)
     speed, cpu_speed = sum(sizes) / np.median(runs[:, :2], axis=0) / 1e6
-    print(f"| {label} | {speed:.0f} | {cpu_speed:.0f} | {runs[:, 2].max() / max(sizes):.2f} |")
+    ratio, extra = np.median(runs[:, 0] / copies[:, 0]), runs[:, 2].max() / max(sizes)
+    print(f"| {label} | {speed:.0f} | {cpu_speed:.0f} | {ratio:.1f} | {extra:.2f} |")
 
 
 def main(_):
-    print("| format | MB/s | MB a CPU second | extra memory / largest tensor |")
-    print("| --- | ---: | ---: | ---: |")
+    print("| format | MB/s | MB a CPU second | time / a copy | extra memory / largest tensor |")
+    print("| --- | ---: | ---: | ---: | ---: |")
     qjax.from_bytes(bytes(18), "q4_0", shape=(1, 32))  # Starts JAX and LLVM, which take 70 MB once.
     formats = map(registry.find, qjax.formats.names() if _FORMATS.value is None else _FORMATS.value)
     with tempfile.TemporaryDirectory() as folder:
