@@ -33,6 +33,7 @@ _MANY_ROWS = 2048  # Of w: threads get even shares, however wide a subgroup is.
 # Multiply-adds a lane, for CPUs with so many registers. With more, the step's code outgrows the
 # cache of decoded instructions, or its sums and operands the registers.
 _LONGEST_FLOAT_STEP = {16: 768, 32: 1536}
+_MOST_LOOKUP_ROWS = 6  # Likewise, of a step that reads a codebook, which has no loop.
 
 
 class Registers(NamedTuple):
@@ -55,7 +56,7 @@ def _default_tile(problem: Problem, registers: Registers, in_bytes: bool) -> tup
         return min(rows, pl.cdiv(m, 2)), lanes  # Two tiles or more, and so panels and loops.
     if m <= rows and problem.format.codebook is not None:
         return rows, lanes // 2  # Table lookups make the code long.
-    if in_bytes and rows < m <= 8:
+    if in_bytes and rows < m <= (8 if problem.format.codebook is None else _MOST_LOOKUP_ROWS):
         return 8, lanes // 2  # Half the lanes let twice the rows do without panels.
     may_be_wide = problem.n >= _MANY_ROWS and registers.lanes == TILE
     if may_be_wide and m == 1 and in_bytes and registers.prefers_one_stream:
