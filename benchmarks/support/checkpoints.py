@@ -177,8 +177,26 @@ def nvfp4(n=37, k=112):
     tensors = {".weight_scale": scales, ".weight_global_scale": divisor}
     return Made(
         _compressed("nvfp4-pack-quantized", num_bits=4, type="float", group_size=16),
-        tensors | {".weight_packed": codes[:, ::2] | codes[:, 1::2] << 4},
+        tensors | {".weight_packed": _pairs(codes)},
         lambda: _E2M1[codes] * _spread(np.float32(scales) / divisor, (n, k), 1, 16),
+    )
+
+
+def _pairs(codes):
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def microscaled(n=37, k=96, bits=4, experts=()):
+    """MXFP4 or MXFP8, as compressed-tensors has them."""
+    shape, exponents = (*experts, n, k), 115 + _integers(3, *experts, n, -(-k // 32))
+    codes = _integers(4, *shape) if bits == 4 else _bytes_of("float", shape)
+    levels = _E2M1[codes] if bits == 4 else np.float32(codes)
+    format = "mxfp4-pack-quantized" if bits == 4 else "mxfp8-quantized"
+    tensors = {".weight_packed": _pairs(codes)} if bits == 4 else {".weight": codes}
+    return Made(
+        _compressed(format, num_bits=bits, type="float", strategy="group", group_size=32),
+        tensors | {".weight_scale": exponents},
+        lambda: levels * _spread(exponents.view(E8M0), shape, 1, 32),
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax.formats.field import Field, float8_e4m3, float32, packed
 from qjax.formats.format import FLOAT32_MIN_PEAK, Format, Terms
-from qjax.formats.quantizers.floats import ScaledFloat8, ScaledTable
+from qjax.formats.quantizers.floats import MicroscaledFloat8, ScaledFloat8, ScaledTable
 
 _SMALLEST_BLOCK = 32
 _FP4_MAGNITUDES = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
@@ -75,3 +75,18 @@ def _declare(kind: str, group_size: int | None) -> Format:
 
 
 FORMATS = (with_table(_TABLES["nf4"], 64), fp8(None))
+
+MXFP8 = Format(
+    name="mxfp8",
+    block_size=32,
+    fields=(
+        Field("exponent", packed(byte=0, bits=8)),
+        Field("codes", packed(byte=1, count=32, bits=8)),
+    ),
+    decode=lambda f: Terms(f.codes, float32(f.exponent << 23)),
+    max_code=255,
+    levels=float8_e4m3,
+    padded=True,
+    quantize=MicroscaledFloat8(),
+    min_peak=FLOAT32_MIN_PEAK,
+)

@@ -10,7 +10,7 @@ import numpy as np
 from qjax.formats.field import Field, float8_e4m3, float16, float32, packed
 from qjax.formats.format import FLOAT32_MIN_PEAK, Format, Terms
 from qjax.formats.quantizers.alphabets import Table
-from qjax.formats.quantizers.floats import UnderDivisor
+from qjax.formats.quantizers.floats import UnderDivisor, UnderRowScale
 from qjax.formats.quantizers.groups import float16_bits
 from qjax.formats.quantizers.minifloat import ByteScaleSearch
 from qjax.formats.quantizers.scales import Float16, SubScales
@@ -123,7 +123,7 @@ NVFP4 = Format(
 
 FORMATS = (IQ4_NL, IQ4_XS, MXFP4, NVFP4)
 
-# The two as safetensors files have them. NVFP4's scales are there divided by one for the tensor.
+# The two as safetensors files have them. NVFP4 has a second scale there, for the whole tensor.
 MXFP4_SIGNED = dataclasses.replace(MXFP4, name="mxfp4_signed", levels=_SIGNED_FP4_LEVELS)
 NVFP4_DIVIDED = dataclasses.replace(
     NVFP4,
@@ -140,4 +140,14 @@ NVFP4_DIVIDED = dataclasses.replace(
     min_peak=FLOAT32_MIN_PEAK,
     max_weight=math.inf,
 )
-VARIANTS = (MXFP4_SIGNED, NVFP4_DIVIDED)
+NVFP4_MULTIPLIED = dataclasses.replace(
+    NVFP4_DIVIDED,
+    name="nvfp4_multiplied",
+    fields=(
+        Field("row_scale", packed(byte=0, bits=32), per_row=True, dtype=np.float32),
+        *NVFP4.fields,
+    ),
+    decode=lambda f: Terms(f.codes, float8_e4m3(f.d) * (float32(f.row_scale) * 0.5)),
+    quantize=NVFP4.quantize and UnderRowScale(NVFP4.quantize),
+)
+VARIANTS = (MXFP4_SIGNED, NVFP4_DIVIDED, NVFP4_MULTIPLIED)

@@ -99,10 +99,6 @@ def test_what_only_looks_like_codes_stays_as_it_is(tensors, tmp_path):
         np.testing.assert_array_equal(np.asarray(model[name]), expected, strict=True)
 
 
-def compressed(format):
-    return config(**make.nvfp4().settings | {"format": format})
-
-
 NVFP4 = {"weight": U8, "weight_scale": F8[:, :4], "weight_scale_2": ONE}
 PER_TENSOR, BLOCKS = {"weight": F8, "weight_scale": ONE}, {"weight_block_size": [128, 128]}
 MODELOPT = {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
@@ -137,12 +133,6 @@ UNSUPPORTED = {
         "scales divide",
     ),
     "mxfp8": (MX, config(quant_method="mxfp8"), "'mxfp8' is a layout"),
-    "compressed mxfp8": (MX, compressed("mxfp8-quantized"), "'mxfp8-quantized' is a layout"),
-    "compressed mxfp4": (
-        {"weight_packed": U8[:, :16], "weight_scale": EXPONENTS},
-        compressed("mxfp4-pack-quantized"),
-        "'mxfp4-pack-quantized' is a layout",
-    ),
     "quark": (MX | {"weight": U8}, config(quant_method="quark"), "'quark' is a layout"),
     **{
         f"mlx {mode}": ({"weight": U32, "scales": U8}, config(mode=mode), f"'{mode}' is a layout")

@@ -76,6 +76,8 @@ def case(maker, **options):
         ),
         case(make.unpacked, k=101, symmetric=False, dtype=np.float32),
         case(make.nvfp4),
+        case(make.microscaled, bits=4),
+        case(make.microscaled, bits=8, k=100),
         case(make.bnb_4bit, nested=True),
         case(make.bnb_4bit, k=104, storage=BF16),
         case(make.bnb_4bit, k=100, block=4096, nested=True),

@@ -47,7 +47,17 @@ def test_fp8_rounds_as_numpy_does():
     np.testing.assert_array_equal(qjax.dequantize(qjax.quantize(weights, "fp8_e4m3")), expected)
 
 
-@pytest.mark.parametrize("format", ["nf4", "fp8_e4m3", "nvfp4_divided"])
+def test_mxfp8_takes_the_smallest_power_of_two_that_clips_nothing():
+    blocks = WEIGHTS.reshape(-1, 32).copy()
+    blocks[:3, 0] = 448, np.nextafter(np.float32(448), np.float32(500)), -512
+    scales = 2 ** np.ceil(np.log2(np.abs(np.float64(blocks)).max(axis=1, keepdims=True) / 448))
+    expected = scales * np.float64((blocks / scales).astype(ml_dtypes.float8_e4m3fn))
+    np.testing.assert_array_equal(qjax.dequantize(qjax.quantize(blocks, "mxfp8")), expected)
+
+
+@pytest.mark.parametrize(
+    "format", ["nf4", "fp8_e4m3", "mxfp8", "nvfp4_divided", "nvfp4_multiplied"]
+)
 def test_extremes(format):
     weights = WEIGHTS[:3] * np.float32([[0], [1e-20], [1e20]])
     values = np.asarray(qjax.dequantize(qjax.quantize(weights, format)))

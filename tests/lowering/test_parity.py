@@ -19,7 +19,7 @@ from qjax.testing import HARD_INPUTS, assert_parity, random_qarray
 from tests.support import oracle
 from tests.support.backends import VARIED, one_quick
 
-FORMATS = (*qjax.formats.names(), "nvfp4_divided", "nvfp4_scaled")
+FORMATS = (*qjax.formats.names(), "nvfp4_divided", "nvfp4_scaled", "nvfp4_multiplied", "mxfp8")
 BACKENDS = ("cpu", "xla", "interpret")
 MODES = (None, "int8")
 FEW, MANY = 5, 65  # Rows of x, for which a backend has different kernels.

@@ -65,7 +65,9 @@ NF4 = np.float32([
     0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
     0.7229568362236023, 1.0,
 ])  # fmt: skip
-FLOATS = "nf4", "fp8_e4m3", "fp8_e4m3_g128", "mxfp4_signed", "nvfp4_divided"
+FLOATS = (
+    "nf4", "fp8_e4m3", "fp8_e4m3_g128", "mxfp8", "mxfp4_signed", "nvfp4_divided", "nvfp4_multiplied"
+)  # fmt: skip
 
 
 def dequantize_floats(raw, format):
@@ -82,11 +84,15 @@ def dequantize_floats(raw, format):
     elif format == "mxfp4_signed":
         scale, pairs = cut(rows, 17, 1, ml_dtypes.float8_e8m0fnu)
         values = scale * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
-    elif format == "nvfp4_divided":
-        divisor, body = cut(rows, rows.shape[1], 4, np.float32)
+    elif format == "mxfp8":
+        scale, codes = cut(rows, 33, 1, ml_dtypes.float8_e8m0fnu)
+        values = scale * np.float32(codes.view(ml_dtypes.float8_e4m3fn))
+    elif format.startswith("nvfp4"):
+        second, body = cut(rows, rows.shape[1], 4, np.float32)
         scale, pairs = cut(body, 36, 4, ml_dtypes.float8_e4m3fn)
         pairs = pairs.reshape(*scale.shape, 8)
-        scale = np.where(scale, scale / divisor, scale)
+        divides = format == "nvfp4_divided"
+        scale = np.where(scale, scale / second, scale) if divides else scale * second
         values = scale[..., None] * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
     else:
         scale, codes = cut(rows, rows.shape[1] if format == "fp8_e4m3" else 132, 4, np.float32)

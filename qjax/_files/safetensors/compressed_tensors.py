@@ -1,4 +1,4 @@
-"""compressed-tensors, which llm-compressor writes: packed integers, int8, FP8 and NVFP4."""
+"""compressed-tensors, which llm-compressor writes: packed integers, int8, FP8 and FP4."""
 
 import functools
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qjax._files.safetensors.fp8 import scaled_bytes
+from qjax._files.safetensors.floats import microscaled, scaled_bytes
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import (
     FLOATS,
@@ -25,7 +25,8 @@ from qjax.formats.qarray.streams import Contents, Packing
 from qjax.formats.rowwise import INT8
 
 _FORMATS = (
-    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized"
+    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized", "mxfp8-quantized",
 )  # fmt: skip
 _ZERO, _SCALE, _PACKED = ".weight_zero_point", ".weight_scale", ".weight_packed"
 _LAST_PADDED, _FIRST_STREAM = (0, 13), (0, 21)  # Releases known to pack odd widths so.
@@ -79,6 +80,8 @@ def _group_by_class(by_target: Mapping[str, Settings], is_embedding: bool) -> Se
 def _layer(parts: Parts, weights: Settings, format: str, version: str) -> Layer:
     if format == "nvfp4-pack-quantized":
         return _nvfp4(parts, weights)
+    if format == "mxfp4-pack-quantized":
+        return _mxfp4(parts, weights)
     if format == "pack-quantized":
         weights.one_of("type", ("int",), "int")
         shape = tuple(parts.take(".weight_shape", "I64 I32", (2,), (3,)).read().tolist())
@@ -170,6 +173,14 @@ def _check_floats_are_plain(parts: Parts, weights: Settings) -> None:
         raise ValueError("floats with act-order are a layout that qjax does not support.")
     if _ZERO in parts and parts.take(_ZERO, None).read().any():
         raise ValueError("it has zero points, which contradicts the config's 'symmetric'.")
+
+
+def _mxfp4(parts: Parts, weights: Settings) -> Layer:
+    weights.one_of("num_bits", (4,))
+    _check_floats_are_plain(parts, weights)
+    *outer, pairs = parts.shape_of(_PACKED)
+    weights.one_of("group_size", (32,))
+    return microscaled(parts, parts.take(_PACKED, "U8"), _SCALE, (*outer, 2 * pairs))
 
 
 def _nvfp4(parts: Parts, weights: Settings) -> Layer:

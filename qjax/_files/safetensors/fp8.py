@@ -2,12 +2,9 @@
 
 from collections.abc import Mapping
 
-import jax.numpy as jnp
-import numpy as np
-
+from qjax._files.safetensors.floats import scaled_bytes
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import (
-    FLOATS,
     Blocks,
     Layer,
     Parts,
@@ -15,8 +12,6 @@ from qjax._files.safetensors.layer import (
     Settings,
     layers_with,
 )
-from qjax.formats import float_family
-from qjax.formats.qarray.streams import Contents, Packing
 
 
 def fp8(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
@@ -43,15 +38,3 @@ def fp8(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
     ]
     layers = layers_with(entries, ".weight_scale_inv", ".weight_scale", weight_types="F8_E4M3")
     return Scheme(layers + stacks, read)
-
-
-def scaled_bytes(parts: Parts, weight: str, scale: str, blocks: Blocks) -> Layer:
-    codes = parts.take(weight, "F8_E4M3")
-    scales = parts.take(scale, f"{FLOATS} F8_E8M0 U8", *blocks.scale_shapes)
-
-    def read() -> Contents:
-        values = scales.read().view(jnp.float8_e8m0fnu if scales.type == "U8" else scales.dtype)
-        fields = {"scale": blocks.by_group(values.astype(np.float32))}
-        return Contents(codes.rows(blocks.all_rows), Packing.stream(8), fields)
-
-    return Layer(float_family.fp8(blocks.group_size(4)), blocks.shape, read)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from qjax._files.safetensors.floats import microscaled
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import (
     FLOATS,
@@ -15,7 +16,6 @@ from qjax._files.safetensors.layer import (
     layers_with,
 )
 from qjax.formats.affine_family import affine
-from qjax.formats.nonlinear import MXFP4_SIGNED
 from qjax.formats.qarray.streams import Contents, Packing
 
 
@@ -35,7 +35,7 @@ def gpt_oss(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
     def read(parts: Parts) -> Layer:
         *outer, groups, _ = parts.shape_of("_blocks", 3)
         codes = parts.take("_blocks", "U8", (*outer, groups, 16))
-        return _mxfp4(parts, codes, "_scales", Blocks((*outer, 32 * groups), 1, 32))
+        return microscaled(parts, codes, "_scales", (*outer, 32 * groups))
 
     return Scheme(layers_with(entries, "_blocks", "_scales"), read)
 
@@ -83,7 +83,7 @@ def _layer(parts: Parts, settings: Settings) -> Layer:
     blocks = Blocks((*outer, groups * group), 1, group)
     codes = parts.take(".weight", "U32", (*outer, packing.words_for(groups * group)))
     if not is_affine:
-        return _mxfp4(parts, codes, ".scales", blocks)
+        return microscaled(parts, codes, ".scales", blocks.shape)
     scales = parts.take(".scales", FLOATS, blocks.grid)
     offsets = parts.take(".biases", scales.type, blocks.grid)
 
@@ -93,13 +93,3 @@ def _layer(parts: Parts, settings: Settings) -> Layer:
 
     format = affine(packing.bits, blocks.group_size(), offset=True, scale_dtype=scales.dtype)
     return Layer(format, blocks.shape, read)
-
-
-def _mxfp4(parts: Parts, codes: Entry, suffix: str, blocks: Blocks) -> Layer:
-    exponents = parts.take(suffix, "U8 F8_E8M0", blocks.grid)
-
-    def read() -> Contents:
-        fields = {"exponent": blocks.by_group(exponents.read())}
-        return Contents(codes.rows(blocks.all_rows), Packing.stream(4), fields)
-
-    return Layer(MXFP4_SIGNED, blocks.shape, read)

@@ -64,6 +64,18 @@ class ScaledFloat8:
 
 
 @dataclasses.dataclass(frozen=True)
+class MicroscaledFloat8:
+    """The smallest power of two under which no weight of a block is clipped is its scale."""
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        largest = bits_of(abs(extreme(weights, -1)))
+        # E4M3 ends at 1.75 * 2**8. A larger mantissa than that carries into the exponent.
+        exponent = jnp.maximum((largest - (8 << 23) + 0x1FFFFF) >> 23, 1)
+        levels = weights * float32((254 - exponent) << 23)
+        return {"exponent": exponent, "codes": bits_of(levels.astype(jnp.float8_e4m3fn))}
+
+
+@dataclasses.dataclass(frozen=True)
 class UnderDivisor:
     """Stretches each row to the range of E2M1 codes under E4M3 scales, for `quantize`."""
 
