@@ -431,11 +431,10 @@ def compile_triton(tmp_path_factory):
 
 
 def _triton_ir_as_ptx(ir):
-    """Triton's IR for AMD also names its target, has barriers and marks values as uniform."""
-    ir = re.sub(r"^(target |attributes | *fence ).*", "", ir, flags=re.MULTILINE)
+    """Triton's IR for AMD also names its target and marks values as uniform."""
+    ir = re.sub(r"^(target |attributes ).*", "", ir, flags=re.MULTILINE)
     ir = re.sub(r"(?:tail )?call i32 @llvm.amdgcn.readfirstlane.i32\((.*?)\)", r"freeze \1", ir)
-    ir = re.sub(r"call void @llvm.amdgcn.(?:s|wave).barrier", "call void @llvm.nvvm.barrier0", ir)
-    return amd_as_ptx(ir)
+    return amd_as_ptx(ir.replace("llvm.amdgcn.wave.barrier", "llvm.amdgcn.s.barrier"))
 
 
 @pytest.fixture(params=["mma", "mfma"])
@@ -555,6 +554,7 @@ def _run_lines(lines, buffer=None, threads=32, **options):
     ptx = f"""
         .const .align 2 .b8 table[8] = {{1, 2, 3}};
         .extern .shared .align 16 .b8 shared[];
+        .shared .align 4 .b8 words[256];
         .visible .entry k(.param .u64 pointer) .maxntid 64 {{
             .reg .pred %odd, %second_block;
             .reg .b16 %h<2>;
@@ -581,6 +581,8 @@ def _run_lines(lines, buffer=None, threads=32, **options):
         ("", "st.global.b8 [%own+-1], %r0", "out of bounds: thread 0 is at byte -1 of buffer 0"),
         ("", "ld.const.b16 %h0, [table+8]", "out of bounds"),
         ("", "ld.shared.b32 %r0, [shared]", "out of bounds"),
+        ("", "st.shared.b32 [words+256], %r0", "out of bounds: thread 0 is at byte 256 of words"),
+        ("", "prefetch.global.L2 [%own+4]", "out of bounds"),
         ("", "ld.global.b16 %h0, [table]", "not in .global"),
         ("not.b64 %own, %own", "ld.b32 %r0, [%own]", "nothing is at"),
         ("", "ld.global.b16 %h0, [%own+1]", "misaligned"),
@@ -621,6 +623,43 @@ def test_a_fault_raises_with_its_instruction(before, culprit, complaint):
 def test_a_bad_launch_raises(options, complaint):
     with pytest.raises(EmulationError, match=complaint):
         _run_lines(_SHUFFLE, **options)
+
+
+_OWN_AND_OTHER_WARPS = "mad.lo.u32 %r1, %tid.x, 4, words; xor.b32 %r2, %r1, 128"
+_STORE, _LOAD = "st.shared.b32 [%r1], %id", "ld.shared.b32 %r0, [%r2]"
+
+
+@pytest.mark.parametrize(
+    ("lines", "complaint"),
+    [
+        (_LOAD, "unwritten: thread 0 loads byte 128 of words"),
+        (f"{_STORE}; {_LOAD}", "race with another warp's store"),
+        (f"{_STORE}; bar.sync 0; {_LOAD}; {_STORE}", "race with another warp's load"),
+        (f"{_STORE}; bar.sync 0; ld.shared.b32 %r0, [words+252]; {_STORE}", "warp's load"),
+        (f"{_STORE}; st.shared.b32 [%r2], %id", "race with another thread's store"),
+        ("st.shared.b32 [words], %id", "race with another thread's store"),
+        (f"{_STORE}; @%second_block bar.sync 0; {_LOAD}", "warp's store: thread 0 "),
+    ],
+)
+def test_warps_share_memory_only_across_a_barrier(lines, complaint):
+    with pytest.raises(EmulationError, match=complaint):
+        _run_lines(f"{_OWN_AND_OTHER_WARPS}; {lines}", threads=64)
+
+
+@pytest.mark.parametrize("vendor", [_NVIDIA, _AMD], ids=["nvidia", "amd"])
+def test_each_block_has_its_own_shared_variables(vendor):
+    barrier = "call void @llvm.nvvm.barrier0()"
+    if vendor is _AMD:
+        barrier = """fence syncscope("workgroup") release; call void @llvm.amdgcn.s.barrier();
+            fence syncscope("workgroup") acquire"""
+    body = f"""%own = call i32 @{vendor[2]}(); %other = sub i32 31, %own;
+        %to = getelementptr i32, ptr addrspace(3) @words, i32 %own;
+        %from = getelementptr i32, ptr addrspace(3) @words, i32 %other;
+        store i32 %a, ptr addrspace(3) %to; {barrier}; %r = load i32, ptr addrspace(3) %from"""
+    ir = "@words = internal addrspace(3) global [32 x i32] undef\n" + _mapping_kernel(body, vendor)
+    ptx = amd_as_ptx(ir) if vendor is _AMD else compile_ir(ir, "nvptx64-nvidia-cuda", "sm_80")
+    assert "bar.sync" in ptx
+    np.testing.assert_array_equal(_map(ptx, _words()), _lanes_from(_words()[0], 31 - _LANES))
 
 
 def test_an_unwritten_register_holds_nans():

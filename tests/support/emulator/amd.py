@@ -10,6 +10,7 @@ from tests.support.emulator.errors import EmulationError
 _STAND_INS = Path(__file__).with_name("amd_intrinsics.ll").read_text()
 _INTRINSIC = re.compile(r"@llvm\.amdgcn\.([\w.]+)")
 _DECLARATION = re.compile(r"^declare .*@llvm\.amdgcn\..*", re.MULTILINE)
+_FENCE = re.compile(r"^\s*fence .*", re.MULTILINE)  # NVIDIA's barrier is a fence too.
 _FIXED_BLOCK_SIZE = re.compile(r'"amdgpu-flat-work-group-size"="(\d+),\1"')
 
 
@@ -18,7 +19,7 @@ def amd_as_ptx(ir):
 
     Both targets number their address spaces alike, so only the intrinsics need replacing.
     """
-    ir = _INTRINSIC.sub(_stand_in, _DECLARATION.sub("", ir))
+    ir = _INTRINSIC.sub(_stand_in, _DECLARATION.sub("", _FENCE.sub("", ir)))
     ir = _FIXED_BLOCK_SIZE.sub(r'"nvvm.reqntid"="\1"', ir.replace("amdgpu_kernel", "ptx_kernel"))
     return compile_ir(f"{ir}\n{_STAND_INS}", "nvptx64-nvidia-cuda", "sm_80")
 

@@ -10,6 +10,11 @@ define internal i32 @emulated.workitem.id.x() alwaysinline {
   ret i32 %id
 }
 
+define internal void @emulated.s.barrier() alwaysinline convergent {
+  call void @llvm.nvvm.barrier0()
+  ret void
+}
+
 define internal i32 @emulated.perm(i32 %high, i32 %low, i32 %selectors) alwaysinline {
   %bytes = call i32 asm "amd.v_perm_b32 $0, $1, $2, $3;", "=r,r,r,r"(
       i32 %high, i32 %low, i32 %selectors) nounwind memory(none)

@@ -20,12 +20,12 @@ def run(ptx, blocks, threads, buffers, *, subgroup_size=32, shared_bytes=0):
     """Runs the module's one kernel on `blocks` blocks of `threads` threads.
 
     Each parameter points to one of `buffers`, which are written in place. `EmulationError` is
-    raised for a bad access, a race between stores, a collective instruction that lacks some of its
-    threads, and anything unknown.
+    raised for a bad access, a race, a load of shared memory that nothing wrote, a collective
+    instruction that lacks some of its threads, and anything unknown.
     """
     kernel, basic_blocks = program.load(ptx)
     _check_launch(kernel, blocks, threads, buffers)
-    memory = Memory(kernel, buffers, blocks, threads, shared_bytes)
+    memory = Memory(kernel, buffers, blocks, threads, subgroup_size, shared_bytes)
     grid = Threads(Launch(blocks, threads, subgroup_size, memory), np.arange(blocks * threads))
     for name in basic_blocks[0].live:
         grid[name] = np.broadcast_to(_UNDEFINED.astype(kernel.registers[name]), grid.ids.shape)

@@ -4,35 +4,31 @@ Regions lie so far apart that a stray address cannot land in the wrong one. All 
 one range of addresses, so that converting an address between them changes nothing.
 """
 
+import bisect
+import itertools
+
 import numpy as np
 
 from tests.support.emulator.errors import EmulationError
 
-_REGION_BITS = 40
+_SPACING = 1 << 40
+_SHARED_SPACING = 1 << 24  # Shared addresses must fit 32 bits.
 _BUFFER_ALIGNMENT = 256  # What the drivers' allocators promise.
 _UNWRITTEN = 0xFF  # A NaN in every float type.
-_NOBODY = -1
+_NOBODY, _SEVERAL = -1, -2
 
 
 def addresses_of(kernel):
-    """The address of each variable and parameter. `Memory` orders its regions to match."""
-    names = [variable.name for variable in kernel.variables] + kernel.parameters
-    addresses = {name: _address_of(index) for index, name in enumerate(names, start=1)}
-    for variable in kernel.variables:
-        if variable.space == "shared":
-            if variable.contents.size:
-                raise EmulationError(f"{variable.name} is static shared memory, which is unknown")
-            addresses[variable.name] = 0  # Its addresses must fit 32 bits.
-    return addresses
-
-
-def _address_of(region):
-    return region << _REGION_BITS
-
-
-def _region_of(address):
-    """The nearest region, which for an address just before a buffer is that buffer."""
-    return (address + (1 << (_REGION_BITS - 1))) >> _REGION_BITS
+    """The address of each variable and parameter. Dynamic shared memory is at 0."""
+    shared = [variable for variable in kernel.variables if variable.space == "shared"]
+    others = [variable.name for variable in kernel.variables if variable.space != "shared"]
+    return {
+        **{name: place * _SPACING for place, name in enumerate(others + kernel.parameters, 1)},
+        **{
+            variable.name: place * _SHARED_SPACING if variable.contents.size else 0
+            for place, variable in enumerate(shared, 1)
+        },
+    }
 
 
 class _Region:
@@ -41,18 +37,18 @@ class _Region:
     def __init__(self, name, space, contents, alignment):
         self.name, self.space, self.alignment = name, space, alignment
         self.contents, self.size = contents, len(contents)
-        self._writers = None
 
     def load(self, ids, offsets, size):
-        return _rows(self.contents, size).take(self._row_numbers(ids, offsets, size), axis=0)
+        numbers = self._row_numbers(ids, offsets, size)
+        self._note_load(ids, numbers, size)
+        return _rows(self.contents, size).take(numbers, axis=0)
 
     def store(self, ids, offsets, rows):
         if not self.contents.flags.writeable:
             raise EmulationError(f"{self.name} is read-only")
         size = rows.shape[1]
         numbers = self._row_numbers(ids, offsets, size)
-        if self.space == "global":
-            self._claim(ids, numbers, size)
+        self._note_store(ids, numbers, rows)
         _rows(self.contents, size)[numbers] = rows
 
     def _row_numbers(self, ids, offsets, size):
@@ -70,8 +66,22 @@ class _Region:
             f" of {self.name}, which has {self.size}"
         )
 
-    def _claim(self, ids, numbers, size):
-        """Records who stores to each byte, and raises if anyone else does or did."""
+    def _note_load(self, ids, numbers, size):
+        """Raises if the load is in a race."""
+
+    def _note_store(self, ids, numbers, rows):
+        """Raises if the store is in a race."""
+
+
+class _Buffer(_Region):
+    """Global memory, in which one thread at most may store to each byte."""
+
+    def __init__(self, name, contents):
+        super().__init__(name, "global", contents, _BUFFER_ALIGNMENT)
+        self._writers = None
+
+    def _note_store(self, ids, numbers, rows):
+        size = rows.shape[1]
         if self._writers is None:
             self._writers = np.full(self.size, _NOBODY, np.int32)
         writers, ids = _rows(self._writers, size), ids[:, None]
@@ -90,40 +100,104 @@ class _Scratch(_Region):
     """Bytes of which every `group_lanes` threads have their own copy."""
 
     def __init__(self, name, space, size, alignment, threads, group_lanes):
-        self._stride, self._sharers = size + (-size % alignment), group_lanes
+        self._stride, self._group_lanes = size + (-size % alignment), group_lanes
         contents = np.full(threads // group_lanes * self._stride, _UNWRITTEN, np.uint8)
         super().__init__(name, space, contents, alignment)
         self.size = size
 
     def _row_numbers(self, ids, offsets, size):
-        starts = ids // self._sharers * (self._stride // size)
+        starts = ids // self._group_lanes * (self._stride // size)
         return starts + super()._row_numbers(ids, offsets, size)
+
+
+class _Shared(_Scratch):
+    """A block's memory, through which its warps may talk only across a barrier."""
+
+    def __init__(self, name, size, alignment, blocks, block_size, subgroup_size):
+        super().__init__(name, "shared", size, alignment, blocks * block_size, block_size)
+        self._subgroup_size = subgroup_size
+        self._is_written = np.zeros(self.contents.shape, bool)
+        # For each byte, the warp that did so since the last barrier.
+        self._readers, self._writers = np.full((2, len(self.contents)), _NOBODY, np.int8)
+
+    def synchronize(self, blocks):
+        if self.size:
+            self._readers.reshape(-1, self._stride)[blocks] = _NOBODY
+            self._writers.reshape(-1, self._stride)[blocks] = _NOBODY
+
+    def _note_load(self, ids, numbers, size):
+        warps, readers = self._warps(ids), _rows(self._readers, size)
+        self._forbid(~_rows(self._is_written, size)[numbers], "unwritten", "loads", ids, numbers)
+        is_race = _are_others(_rows(self._writers, size)[numbers], warps)
+        self._forbid(is_race, "race with another warp's store", "loads", ids, numbers)
+        earlier = readers[numbers]
+        readers[numbers] = warps
+        rows, columns = np.nonzero(_are_others(earlier, warps) | (readers[numbers] != warps))
+        readers[numbers[rows], columns] = _SEVERAL
+
+    def _note_store(self, ids, numbers, rows):
+        """Several threads may store the same value, as Triton's do."""
+        size, warps = rows.shape[1], self._warps(ids)
+        contents, writers = _rows(self.contents, size), _rows(self._writers, size)
+        is_race = _are_others(_rows(self._readers, size)[numbers], warps)
+        self._forbid(is_race, "race with another warp's load", "stores to", ids, numbers)
+        is_race = _are_others(writers[numbers], warps) & (contents[numbers] != rows)
+        contents[numbers] = rows
+        is_race |= contents[numbers] != rows
+        self._forbid(is_race, "race with another thread's store", "stores to", ids, numbers)
+        writers[numbers] = warps
+        _rows(self._is_written, size)[numbers] = True
+
+    def _warps(self, ids):
+        return (ids % self._group_lanes // self._subgroup_size).astype(np.int8)[:, None]
+
+    def _forbid(self, is_wrong, reason, verb, ids, numbers):
+        if is_wrong.any():
+            row, byte = np.argwhere(is_wrong)[0]
+            offset = (numbers[row] * is_wrong.shape[1] + byte) % self._stride
+            raise EmulationError(f"{reason}: thread {ids[row]} {verb} byte {offset} of {self.name}")
+
+
+def _are_others(recorded, warps):
+    return (recorded != _NOBODY) & (recorded != warps)
 
 
 def _rows(items, size):
     return items[: len(items) - len(items) % size].reshape(-1, size)
 
 
-def _variable_region(variable, threads):
-    name, space, alignment, contents = variable
-    if space == "local":
-        return _Scratch(name, space, len(contents), alignment, threads, group_lanes=1)
-    contents.flags.writeable = False  # Every run of the kernel sees this one array.
-    return _Region(name, space, contents, alignment)
-
-
 class Memory:
-    def __init__(self, kernel, buffers, blocks, block_size, shared_bytes):
-        threads = blocks * block_size
-        self._regions = [_Scratch("shared memory", "shared", shared_bytes, 16, threads, block_size)]
-        self._regions += [_variable_region(variable, threads) for variable in kernel.variables]
-        first_buffer = len(self._regions) + len(buffers)
-        for index, name in enumerate(kernel.parameters, start=first_buffer):
-            pointer = np.frombuffer(_address_of(index).to_bytes(8, "little"), np.uint8)
-            self._regions.append(_Region(name, "param", pointer, 8))
-        for index, buffer in enumerate(buffers):
-            contents = buffer.reshape(-1).view(np.uint8)
-            self._regions.append(_Region(f"buffer {index}", "global", contents, _BUFFER_ALIGNMENT))
+    def __init__(self, kernel, buffers, blocks, block_size, subgroup_size, shared_bytes):
+        addresses, shape = addresses_of(kernel), (blocks, block_size, subgroup_size)
+        regions = {0: _Shared("shared memory", shared_bytes, 16, *shape)}
+        for name, space, alignment, contents in kernel.variables:
+            size = len(contents)
+            if space == "local":
+                regions[addresses[name]] = _Scratch(
+                    name, space, size, alignment, blocks * block_size, group_lanes=1
+                )
+            elif space != "shared":
+                contents.flags.writeable = False  # Every run of the kernel sees this one array.
+                regions[addresses[name]] = _Region(name, space, contents, alignment)
+            elif size:
+                regions[addresses[name]] = _Shared(name, size, alignment, *shape)
+        for index, (name, buffer) in enumerate(zip(kernel.parameters, buffers, strict=True)):
+            address = addresses[name] + len(buffers) * _SPACING
+            pointer = np.frombuffer(address.to_bytes(8, "little"), np.uint8)
+            regions[addresses[name]] = _Region(name, "param", pointer, 8)
+            regions[address] = _Buffer(f"buffer {index}", buffer.reshape(-1).view(np.uint8))
+        self._starts, self._regions = zip(*sorted(regions.items()), strict=True)
+        # An address belongs to the nearest region, which just before a buffer is that buffer.
+        self._limits = [
+            (start + regions[start].size + following) // 2
+            for start, following in itertools.pairwise([*self._starts, max(regions) + _SPACING])
+        ]
+
+    def synchronize(self, blocks):
+        """Notes that these blocks are at a barrier."""
+        for region in self._regions:
+            if isinstance(region, _Shared):
+                region.synchronize(blocks)
 
     def load(self, space, ids, addresses, size):
         """[threads, size] bytes. A `space` of None is the generic one."""
@@ -142,14 +216,17 @@ class Memory:
 
     def _resolve(self, space, addresses):
         """Each region that is accessed, with the threads that do so and their offsets."""
-        lowest, highest = _region_of(int(addresses.min())), _region_of(int(addresses.max()))
-        if highest >= len(self._regions):
+        lowest = bisect.bisect(self._limits, int(addresses.min()))
+        highest = bisect.bisect(self._limits, int(addresses.max()))
+        if highest == len(self._regions):
             raise EmulationError(f"out of bounds: nothing is at address {addresses.max():#x}")
-        for index in range(lowest, highest + 1):
-            chosen = slice(None) if lowest == highest else _region_of(addresses) == index
-            region, offsets = self._regions[index], addresses[chosen] - _address_of(index)
-            if not offsets.size:
-                continue
+        if lowest == highest:
+            parts = [(lowest, slice(None))]
+        else:
+            places = np.searchsorted(np.uint64(self._limits), addresses, side="right")
+            parts = [(place, places == place) for place in np.unique(places)]
+        for place, chosen in parts:
+            region = self._regions[place]
             if space not in (None, region.space):
                 raise EmulationError(f"out of bounds: {region.name} is not in .{space}")
-            yield region, chosen, offsets
+            yield region, chosen, addresses[chosen] - self._starts[place]

@@ -17,8 +17,8 @@ _INSTRUCTION = re.compile(r"(?:@(!?[%\w$]+)\s+)?([\w.:]+)(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\[[^\]]*\]|[^\s,{}|]+")
 _REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+(.*)", re.DOTALL)
 _VARIABLE = re.compile(
-    r"\.(?P<space>global|const|shared|local)\s+\.align\s+(?P<alignment>\d+)\s+\.(?P<type>[bsu]\d+)"
-    r"\s+(?P<name>[\w$]+)(?:\[(?P<count>\d*)\])?\s*(?:=(?P<values>[^;]*))?"
+    r"\.(?P<space>global|const|shared|local)\s+\.align\s+(?P<alignment>\d+)"
+    r"\s+\.(?P<type>[bsuf]\d+)\s+(?P<name>[\w$]+)(?:\[(?P<count>\d*)\])?\s*(?:=(?P<values>[^;]*))?"
 )
 
 

@@ -47,3 +47,14 @@ def _store(space, count, type):
     return Operation(
         store, [], ["address"] + [type] * count, takes_threads=True, allows_wider_registers=True
     )
+
+
+@defines(r"prefetch\.global\.L2")
+def _prefetch():
+    """A card ignores a bad address here, but a kernel that makes one has miscounted."""
+
+    def check(threads, addresses):
+        threads.launch.memory.load("global", threads.ids, addresses, 1)
+        return ()
+
+    return Operation(check, [], ["address"], takes_threads=True)

@@ -28,7 +28,12 @@ def _check_members(members):
 
 @defines(r"(?:bar|barrier)\.sync")
 def _block_barrier():
-    return Operation(lambda threads, number: (), [], ["u32"], takes_threads=True, together="block")
+    def wait(threads, number):
+        block_size = threads.launch.block_size
+        threads.launch.memory.synchronize(threads.ids[::block_size] // block_size)
+        return ()
+
+    return Operation(wait, [], ["u32"], takes_threads=True, together="block")
 
 
 @defines(r"bar\.warp\.sync")
