@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options, times
 from qjax._ops.primitive import multiply
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.axes import is_as_stored
 from qjax.formats.qarray.indices import as_indices, positions
 from qjax.formats.qarray.mesh import Placement, placement_of
 from qjax.formats.qarray.permutation import ColumnOrder, with_column_order
@@ -42,7 +43,7 @@ def gather_qmatmul(
 
     Args:
       x: `[T, K]`, or `[T, U, K]` for an input to each of a token's experts.
-      experts: `[E, N, K]`.
+      experts: `[E, N, K]`, or the `.mT` of a stack `[E, K, N]`.
       ids: integers `[T, U]`. As in `jnp.take`, a negative one counts from the end, and one out
         of range gives NaN.
       activations, precision, preferred_element_type, backend, config: as in `qmatmul`.
@@ -67,6 +68,10 @@ def _gather_qmatmul(
             f"{x.shape}, {experts.shape} and {ids.shape}."
         )
     (x, factor), ids = call.prepare(x), positions(ids, len(experts))
+    if isinstance(experts, QArray) and is_as_stored(experts.mT) and not is_permuted(experts):
+        # The sum runs over the stored rows, as in a gradient, which has an input for each use.
+        call, experts = call.replace(transposed=True), experts.mT
+        x = x if x.ndim == 3 else jnp.repeat(x[:, np.newaxis], ids.shape[1], axis=1)
     if isinstance(experts, QArray):
         experts = single_view(as_stack(experts))
     if isinstance(experts, QArray) and is_permuted(experts):
@@ -94,7 +99,8 @@ def _placed(call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Arra
 def _over_mesh(
     call: Call, x: jax.Array, experts: QArray, ids: jax.Array, placement: Placement
 ) -> jax.Array:
-    expert_axes, n_axes, k_axes = placement.visible
+    expert_axes, *axes = placement.visible
+    n_axes, k_axes = axes[::-1] if call.transposed else axes
     (tokens,) = placement.split_rows(x, free=[True])
 
     def local(held: QArray, x: jax.Array, ids: jax.Array) -> jax.Array:
@@ -115,7 +121,7 @@ def _routed(
     call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array, choices: int
 ) -> jax.Array:
     """The product, with zeros where an id is negative. `choices` counts all devices' experts."""
-    count, n, k = experts.shape
+    count, n, k = (experts.mT if call.transposed else experts).shape
     if 0 in (count, ids.size):
         return jnp.zeros((*ids.shape, n), jnp.float32)
     used = ids[..., np.newaxis] >= 0

@@ -5,9 +5,10 @@ import functools
 import re
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 
-from qjax.formats.field import Field, float8_e4m3, float32, packed
+from qjax.formats.field import Field, float8_e4m3, float16, float32, packed
 from qjax.formats.format import FLOAT32_MIN_PEAK, Format, Terms
 from qjax.formats.quantizers.floats import MicroscaledFloat8, ScaledFloat8, ScaledTable
 
@@ -21,14 +22,18 @@ _TABLES = {
     ),
     "fp4": (*_FP4_MAGNITUDES, *(0 - level for level in _FP4_MAGNITUDES)),
 }  # fmt: skip
-_FP8 = "fp8_e4m3"
-_USUAL_GROUPS = {"nf4": 64, "fp4": 64, _FP8: None}  # A name leaves these out.
-_NAME = re.compile(r"(nf4|fp4|fp8_e4m3|table[0-9a-f]{128})(?:_g(4|8|16|32|64|128|256))?")
+# The value of each code, and the type that it is.
+_FP8 = {
+    "fp8_e4m3": (float8_e4m3, np.dtype(jnp.float8_e4m3fn)),
+    "fp8_e5m2": (lambda bits: float16(bits << 8), np.dtype(jnp.float8_e5m2)),
+}
+_USUAL_GROUPS = {"nf4": 64, "fp4": 64, **dict.fromkeys(_FP8)}  # A name leaves these out.
+_NAME = re.compile(r"(nf4|fp4|fp8_e4m3|fp8_e5m2|table[0-9a-f]{128})(?:_g(4|8|16|32|64|128|256))?")
 
 
-def fp8(group_size: int | None) -> Format:
-    """E4M3 codes. A `group_size` is a power of two from 4 to 256, or None for a whole row."""
-    return _declare(_FP8, group_size)
+def fp8(group_size: int | None, codes: str = "e4m3") -> Format:
+    """A `group_size` is a power of two from 4 to 256, or None for a whole row."""
+    return _declare(f"fp8_{codes}", group_size)
 
 
 def with_table(levels: Sequence[float] | np.ndarray, group_size: int) -> Format:
@@ -54,7 +59,7 @@ def _declare(kind: str, group_size: int | None) -> Format:
     per_row, block_size = group_size is None, max(group_size or 0, _SMALLEST_BLOCK)
     groups = block_size // (group_size or block_size)
     scale = Field("scale", packed(byte=0, count=groups, bits=32), per_row=per_row, dtype=np.float32)
-    bits = 8 if kind == _FP8 else 4
+    bits = 8 if kind in _FP8 else 4
     codes = Field("codes", packed(byte=0 if per_row else 4 * groups, count=block_size, bits=bits))
     format = Format(
         name=kind if group_size == _USUAL_GROUPS.get(kind, 64) else f"{kind}_g{group_size}",
@@ -66,8 +71,9 @@ def _declare(kind: str, group_size: int | None) -> Format:
         any_length=per_row,
         padded=not per_row,
     )
-    if kind == _FP8:
-        return dataclasses.replace(format, levels=float8_e4m3, quantize=ScaledFloat8(group_size))
+    if kind in _FP8:
+        value, dtype = _FP8[kind]
+        return dataclasses.replace(format, levels=value, quantize=ScaledFloat8(group_size, dtype))
     spelling = _spelling(_TABLES[kind]) if kind in _TABLES else kind.removeprefix("table")
     levels = tuple(np.frombuffer(bytes.fromhex(spelling), ">f4").tolist())
     assert group_size is not None

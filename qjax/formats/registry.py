@@ -21,7 +21,9 @@ _RESERVED = {
 # with this before it, which no identifier starts with.
 _MARK = "qjax-"
 _FORMATS = _RESERVED | {format.name: format for format in float_family.FORMATS}
-_VARIANTS = {format.name: format for format in (*nonlinear.VARIANTS, float_family.MXFP8)}
+_VARIANTS = {
+    format.name: format for format in (*nonlinear.VARIANTS, float_family.MXFP8, ternary.I2_S)
+}
 _replaced: weakref.WeakSet[Format] = weakref.WeakSet()  # Weights made with these still work.
 
 

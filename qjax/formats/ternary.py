@@ -1,10 +1,11 @@
-"""ggml's ternary formats: each weight is -d, 0 or d."""
+"""ggml's ternary formats, and BitNet's: each weight is -d, 0 or d."""
 
 import numpy as np
 
-from qjax.formats.field import Field, float16, packed
-from qjax.formats.format import Format, Terms, Transcoding
+from qjax.formats.field import Field, bits_from, float16, float32, packed
+from qjax.formats.format import FLOAT32_MIN_PEAK, Format, Terms, Transcoding
 from qjax.formats.quantizers.alphabets import Integers
+from qjax.formats.quantizers.floats import TernaryRows
 from qjax.formats.quantizers.scales import Float16
 from qjax.formats.quantizers.search import Search
 
@@ -92,3 +93,20 @@ TQ2_0 = Format(
 )
 
 FORMATS = (TQ1_0, TQ2_0)
+
+# A file has one scale for the whole tensor. Each run of 32 codes takes two bits of the same 32
+# bytes, from the highest down.
+I2_S = Format(
+    name="i2_s",
+    block_size=128,
+    fields=(
+        Field("scale", packed(byte=0, bits=32), per_row=True, dtype=np.float32),
+        Field("codes", bits_from(np.add.outer([6, 4, 2, 0], 8 * np.arange(32)), 2)),
+    ),
+    decode=lambda f: Terms(f.codes, float32(f.scale)),
+    max_code=3,
+    zero=1,
+    padded=True,
+    quantize=TernaryRows(),
+    min_peak=FLOAT32_MIN_PEAK,
+)

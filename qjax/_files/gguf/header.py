@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from qjax._files.gguf import tensor_types
+from qjax._files.gguf import bitnet, tensor_types
 from qjax._files.gguf.values import Cursor
 from qjax._files.source import Source, reading, refuse_pickle, refuse_stand_ins
 from qjax.formats.qarray.checks import check_extent
@@ -130,12 +130,16 @@ def _measure(entry: Entry, starts: list[int], alignment: int) -> Entry:
     except ValueError as error:
         size, fault = max(room, 1), str(error)
 
-    if size and not 0 <= room - size < (math.inf if is_last else alignment) and not fault:
+    # Anything may follow the last tensor, unless only its size tells which of two types it has.
+    spare = math.inf if is_last and entry.type_id != bitnet.TYPE else alignment
+    if size and not 0 <= room - size < spare and not fault:
         fault = f"its type and shape take {size:,} bytes, but the file's offsets give it {room:,}"
         fork_size = math.prod(entry.shape) // _FORK_WEIGHTS * _FORK_BYTES
         if entry.type_id == _FORK_TYPE and 0 <= room - fork_size < alignment:
             fault += f", as in a fork of ggml whose blocks of this id hold {_FORK_WEIGHTS} weights"
             size = room
+        if entry.type_id == bitnet.TYPE:
+            fault += ", so it is not BitNet's I2_S. ggml has removed its own type of this id"
     if is_last and size > max(room, 0):
         raise ValueError(
             f"it is cut short: tensor {entry.name!r} (type id {entry.type_id}) ends at byte "

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax._files.gguf import rotations, scales, tensor_types
+from qjax._files.gguf import bitnet, rotations, scales, tensor_types
 from qjax._files.gguf.header import Entry, read_header
 from qjax._files.model import Listing, Model, on_device
 from qjax._files.source import Source, reading
@@ -21,6 +21,7 @@ from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.checks import check_extent
 from qjax.formats.qarray.convert import dequantize, from_rows
+from qjax.formats.ternary import I2_S
 
 _SHARD_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)", re.DOTALL | re.IGNORECASE)
 # ComfyUI flattens a tensor whose rows are not whole blocks, and notes its shape under this prefix.
@@ -174,6 +175,9 @@ def _read_shards(path: str, count: int) -> list[tuple[dict[str, Any], list[Entry
 def read_rows(entry: Entry, first: int, count: int) -> Tensor:
     """Some rows of a sound tensor, counted through all its matrices: `[count, K]`."""
     k = entry.shape[-1]
+    if tensor_types.format_of(entry.type_id) is I2_S:
+        rows = bitnet.rows(entry.source, entry.start, entry.shape, k)
+        return from_rows(lambda at, some: rows(first + at, some), I2_S, (count, k))
     start = entry.start + first * tensor_types.size_of(entry.type_id, (k,))
     return _tensor(entry, start, (count, k))
 
@@ -182,6 +186,13 @@ def _tensor(entry: Entry, start: int, shape: tuple[int, ...]) -> Tensor:
     format = tensor_types.format_of(entry.type_id)
     if format is None:
         return on_device(entry.source.read_array(start, shape, tensor_types.DTYPES[entry.type_id]))
+    if format is I2_S:
+        w = from_rows(
+            bitnet.rows(entry.source, start, shape, shape[-1]),
+            format,
+            (*(shape[:-1] or (1,)), shape[-1]),
+        )
+        return w if len(shape) >= 2 else dequantize(w)[0]
     if len(shape) >= 2 and format.fits(shape[-1]):
         return _packed(entry.source, start, format, shape)
     if 0 in shape:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple
 import jax
 import numpy as np
 
-from qjax._files.gguf import rotations, scales, tensor_types
+from qjax._files.gguf import bitnet, rotations, scales, tensor_types
 from qjax._files.gguf.header import MAGIC, MAX_RANK, Entry, alignment_of
 from qjax._files.gguf.load import GGUFModel, Tensor, is_shard
 from qjax._files.gguf.values import encode_string, encode_value, is_nested
@@ -17,6 +17,7 @@ from qjax._files.replace import replacing
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.checks import check_extent
 from qjax.formats.qarray.convert import check_has_bytes, to_bytes
+from qjax.formats.ternary import I2_S
 
 _VERSION = 3
 _COPY_BYTES = 1 << 22
@@ -96,10 +97,25 @@ def plan_tensor(name: str, tensors: Mapping[str, Tensor]) -> list[Planned]:
         raise ValueError(f"Cannot save tensor {name!r}. {error}") from None
     if isinstance(tensor, QArray) and (under := scales.type_under(tensor.format)) is not None:
         return _plan_with_scale(name, tensors, tensor, under)
+    if isinstance(tensor, QArray) and tensor.format is I2_S:
+        return [_plan_bitnet(name, tensors, tensor)]
     kind = tensor.format if isinstance(tensor, QArray) else tensor.dtype
     type_id = tensor_types.id_of(name, kind)
     # The mapping may be lazy, so the tensor is fetched again and not kept.
     return [Planned(name, tensor.shape, type_id, lambda file: write_tensor(file, tensors[name]))]
+
+
+def _plan_bitnet(name: str, tensors: Mapping[str, Any], w: QArray) -> Planned:
+    if w.size % I2_S.block_size or not w.size:
+        raise ValueError(
+            f"Cannot save tensor {name!r}: its {w.size} weights are not whole blocks of I2_S. "
+            "Requantize it to one of ggml's formats."
+        )
+
+    def write(file: BinaryIO) -> None:
+        file.write(bitnet.tensor_bytes(name, tensors[name]).data)
+
+    return Planned(name, w.shape, bitnet.TYPE, write)
 
 
 def _plan_with_scale(

@@ -7,7 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.formats import registry
+from qjax._files.gguf import bitnet
+from qjax.formats import registry, ternary
 from qjax.formats.format import Format
 from qjax.formats.qarray.convert import dequantize, from_bytes
 
@@ -25,7 +26,7 @@ _PLAIN: dict[int, tuple[str, Any]] = {
 DTYPES: dict[int, np.dtype[Any]] = {id: np.dtype(dtype) for id, (_, dtype) in _PLAIN.items()}
 
 _FOREIGN = {
-    "ggml has removed that type; quantize the model again": (4, 5, *range(31, 34), *range(36, 39)),
+    "ggml has removed that type; quantize the model again": (4, 5, *range(31, 34), 37, 38),
     "ggml uses that type only for activations": (9, 15),
     "that type is ik_llama.cpp's own": (*range(97, 100), *range(133, 169), *range(202, 400)),
 }
@@ -33,7 +34,9 @@ _FOREIGN = {
 
 def format_of(type_id: int) -> Format | None:
     """The block format with this id, which may be a registered one."""
-    return None if type_id in DTYPES else _first_with(type_id)
+    if type_id in DTYPES:
+        return None
+    return _first_with(type_id) or (ternary.I2_S if type_id == bitnet.TYPE else None)
 
 
 def _first_with(type_id: int) -> Format | None:
@@ -53,7 +56,7 @@ def id_named(name: str) -> int:
 
 def is_ggmls(type_id: int) -> bool:
     format = format_of(type_id)
-    return type_id in DTYPES or (format is not None and registry.is_built_in(format))
+    return type_id in DTYPES or bool(format and format.ggml_type and registry.is_built_in(format))
 
 
 def id_of(name: str, kind: Format | np.dtype[Any]) -> int:
@@ -108,6 +111,8 @@ def size_of(type_id: int, shape: tuple[int, ...]) -> int:
     if format is None:
         reasons = (reason for reason, ids in _FOREIGN.items() if type_id in ids)
         raise ValueError(next(reasons, "that type is unknown to this version of qjax"))
+    if format is ternary.I2_S:
+        return bitnet.size_of(shape)
     if 0 in shape:
         return 0
     *rows, k = shape or (1,)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qjax._files.safetensors.floats import microscaled, scaled_bytes
+from qjax._files.safetensors import floats
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import (
     FLOATS,
@@ -19,7 +19,6 @@ from qjax._files.safetensors.layer import (
 )
 from qjax._files.safetensors.patterns import first_matches
 from qjax.formats.affine_family import affine
-from qjax.formats.nonlinear import NVFP4_DIVIDED
 from qjax.formats.qarray import streams
 from qjax.formats.qarray.streams import Contents, Packing
 from qjax.formats.rowwise import INT8
@@ -29,6 +28,7 @@ _FORMATS = (
     "mxfp4-pack-quantized", "mxfp8-quantized",
 )  # fmt: skip
 _ZERO, _SCALE, _PACKED = ".weight_zero_point", ".weight_scale", ".weight_packed"
+_MISTRALS_SCALE = ".qscale_weight"
 _LAST_PADDED, _FIRST_STREAM = (0, 13), (0, 21)  # Releases known to pack odd widths so.
 
 
@@ -97,7 +97,11 @@ def _layer(parts: Parts, weights: Settings, format: str, version: str) -> Layer:
         return _integers(parts, weights, blocks, codes, Packing.stream(8, signed=True))
     weights.one_of("num_bits", (8,))
     _check_floats_are_plain(parts, weights)
-    return scaled_bytes(parts, ".weight", _SCALE, blocks)
+    codes, scale = parts.take(".weight", "F8_E4M3"), parts.first_of(_SCALE, _MISTRALS_SCALE)
+    if parts[scale].type in floats.EXPONENTS.split() and (blocks.rows, blocks.columns) == (1, 32):
+        return floats.microscaled(parts, codes, scale, blocks.shape, 8)
+    scales = parts.take(scale, f"{FLOATS} {floats.EXPONENTS}", *blocks.scale_shapes)
+    return floats.fp8(codes, blocks, lambda: floats.as_float32(scales))
 
 
 def _blocks(weights: Settings, shape: tuple[int, ...]) -> Blocks:
@@ -180,7 +184,7 @@ def _mxfp4(parts: Parts, weights: Settings) -> Layer:
     _check_floats_are_plain(parts, weights)
     *outer, pairs = parts.shape_of(_PACKED)
     weights.one_of("group_size", (32,))
-    return microscaled(parts, parts.take(_PACKED, "U8"), _SCALE, (*outer, 2 * pairs))
+    return floats.microscaled(parts, parts.take(_PACKED, "U8"), _SCALE, (*outer, 2 * pairs), 4)
 
 
 def _nvfp4(parts: Parts, weights: Settings) -> Layer:
@@ -191,10 +195,4 @@ def _nvfp4(parts: Parts, weights: Settings) -> Layer:
     whole = Blocks(blocks.shape, *blocks.shape[-2:])
     codes, scales = parts.take(_PACKED, "U8"), parts.take(_SCALE, "F8_E4M3", blocks.grid)
     divisor = parts.take(".weight_global_scale", "F32", *whole.scale_shapes)
-
-    def read() -> Contents:
-        d = scales.read().reshape(blocks.all_rows, -1)
-        fields = {"d": d, "divisor": whole.by_group(divisor.read())}
-        return Contents(codes.rows(blocks.all_rows), Packing.stream(4), fields)
-
-    return Layer(NVFP4_DIVIDED, blocks.shape, read)
+    return floats.nvfp4(codes, scales, blocks, lambda: whole.by_group(divisor.read()), divides=True)

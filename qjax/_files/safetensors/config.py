@@ -12,6 +12,14 @@ from qjax._files.safetensors.layer import Settings
 _MLX_PLACE = "config.json's quantization"
 _GPTQ_FILE = "quantize_config.json"
 _COPIES = ("quant_config.json", "quantization_config.json")  # AutoAWQ's, and AutoRound's.
+_MODELOPT_FILE, _MISTRAL_FILE = "hf_quant_config.json", "params.json"
+# A key that shows the method, where none is named.
+_SIGNS = {"load_in_8bit": "bitsandbytes", "quant_algo": "modelopt", "qformat_weight": "mistral"}
+_ALIASES = {
+    "compressed_tensors": "compressed-tensors",
+    "intel/auto-round": "auto-round",
+    **{f"modelopt_{kind}": "modelopt" for kind in ("fp4", "mxfp8", "mixed")},
+}
 _OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 # What two configs must agree on. They often differ in the rest, which tells how a model was made.
 _LAYOUT_KEYS = (
@@ -33,7 +41,8 @@ def read_settings(folder: Path, config: Settings) -> Settings | None:
     """The settings, with a `quant_method`. None if there are none."""
     within = _within(config)
     files = {name: read_json(folder / name) for name in (_GPTQ_FILE, *_COPIES)}
-    _refuse_transforms(folder, config, within | files)
+    apart = _apart(folder)
+    _refuse_transforms(folder, config, within | files | apart)
     sources = {place: given for place, s in (files | within).items() if (given := _given(s))}
 
     own = sources.get(_MLX_PLACE)
@@ -44,24 +53,33 @@ def read_settings(folder: Path, config: Settings) -> Settings | None:
         return Settings(own | {"quant_method": "mlx"})
     sources.pop(_MLX_PLACE, None)
     if sources.keys() <= set(_COPIES):
+        sources = {place: given for place, s in apart.items() if (given := _given(s))}
+    if not sources:
         return None
     _check_agreement(sources, _LAYOUT_KEYS)
     # The other files win, since config.json has its keys sorted, and `dynamic` goes by their order.
     merged = {key: value for s in reversed(sources.values()) for key, value in s.items()}
     merged |= {key: True for key in _CHECKED_KEYS for s in sources.values() if s.get(key) is True}
-    implied = (
-        "bitsandbytes" if "load_in_8bit" in merged else "gptq" if _GPTQ_FILE in sources else "mlx"
-    )
-    return Settings({"quant_method": implied} | merged)
+    signs = (method for key, method in _SIGNS.items() if key in merged)
+    method = merged.get("quant_method", next(signs, "gptq" if _GPTQ_FILE in sources else "mlx"))
+    merged["quant_method"] = _ALIASES.get(str(method).lower(), method)
+    if merged["quant_method"] == "modelopt":  # Its early releases have the details only there.
+        merged = _given(apart[_MODELOPT_FILE]) | merged
+    outer = config | config.section("text_config")
+    return Settings({"expert_dtype": outer.values.get("expert_dtype")} | merged)
 
 
-def unsupported_scheme(folder: Path) -> str | None:
-    """What a file says of a scheme that only it describes."""
-    for name, key in ("hf_quant_config.json", "quant_algo"), ("params.json", "qformat_weight"):
-        values = read_json(folder / name)
-        if isinstance(section := values.get("quantization", values), dict) and section.get(key):
-            return f"{name} has {key} = {section[key]!r:.80}"
-    return None
+def _apart(folder: Path) -> dict[str, Mapping[str, Any]]:
+    """The settings in files that count only if config.json has none."""
+    modelopt, mistral = (read_json(folder / name) for name in (_MODELOPT_FILE, _MISTRAL_FILE))
+    modelopt = within if isinstance(within := modelopt.get("quantization"), dict) else modelopt
+    # Any program may have a params.json, with anything in it.
+    sections = (mistral.get(key) for key in ("quantization", "quantization_config"))
+    known = {"qformat_weight", "quant_method"}
+    return {
+        _MODELOPT_FILE: modelopt if modelopt.get("quant_algo") else {},
+        _MISTRAL_FILE: next((s for s in sections if isinstance(s, dict) and known & s.keys()), {}),
+    }
 
 
 def _within(config: Settings) -> dict[str, Mapping[str, Any]]:

@@ -1,6 +1,6 @@
 """GPTQ and AWQ: integer codes and zero points, packed into words, in tensors that are `[K, N]`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from qjax._files.safetensors.layer import (
     Settings,
     layers_with,
 )
-from qjax._files.safetensors.patterns import first_matches
+from qjax._files.safetensors.overrides import by_dynamic
 from qjax.formats.affine_family import affine
 from qjax.formats.qarray import streams
 from qjax.formats.qarray.streams import Columns, Contents, Packing
@@ -25,30 +25,24 @@ _AUTO_ROUND_V1 = ("auto_round:auto_gptq", "auto_gptq")
 
 
 def gptq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
+    def read(parts: Parts) -> Layer:
+        own = settings_of(parts.name)
+        return gptq_layer(parts, own, _is_v1(own))
+
     _is_v1(settings)  # Another layout's tensors have other names, so no layer would get to ask.
-    return _scheme(settings, layers_with(entries, ".qweight", ".qzeros", ".g_idx"), _gptq_layer)
+    layers = layers_with(entries, ".qweight", ".qzeros", ".g_idx")
+    settings_of = by_dynamic(settings, layers)
+    return Scheme(layers, read)
 
 
 def awq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
-    _check_is_gemm(settings)
-    return _scheme(settings, layers_with(entries, ".qweight", ".qzeros"), _awq_layer)
-
-
-def _scheme(
-    settings: Settings, layers: Sequence[str], read_layer: Callable[[Parts, Settings], Layer]
-) -> Scheme:
-    """Gives each layer the overrides of the first rule in `dynamic` that matches it."""
-    rules = settings.section("dynamic")
-    keys = list(rules.values)
-    places = first_matches((key[2:] if key[:2] in ("+:", "-:") else key for key in keys), layers)
-
     def read(parts: Parts) -> Layer:
-        if parts.name not in places:
-            return read_layer(parts, settings)
-        if (key := keys[places[parts.name]]).startswith("-:"):
-            raise ValueError(f"it is quantized, which contradicts the config's {key!r:.80}.")
-        return read_layer(parts, settings | rules.section(key))
+        _check_is_gemm(own := settings_of(parts.name))
+        return awq_layer(parts, own)
 
+    _check_is_gemm(settings)
+    layers = layers_with(entries, ".qweight", ".qzeros")
+    settings_of = by_dynamic(settings, layers)
     return Scheme(layers, read)
 
 
@@ -69,7 +63,12 @@ def _check_is_gemm(settings: Settings) -> None:
     for key in "version", "format", "checkpoint_format":
         settings.one_of(key, ("gemm",), "gemm")
     settings.one_of("bits", (4,))
-    settings.one_of("zero_point", (True,), True)
+    # By `zero_point: false` AutoRound means that they are all 8. It stores them all the same.
+    if (
+        settings.values.get("provider") != "auto-round"
+        and "autoround_version" not in settings.values
+    ):
+        settings.one_of("zero_point", (True,), True)
 
 
 def _blocks(settings: Settings, n: int, k: int) -> Blocks:
@@ -77,10 +76,11 @@ def _blocks(settings: Settings, n: int, k: int) -> Blocks:
     return Blocks((n, k), 1, k if is_by_row else settings.size("group_size"))
 
 
-def _gptq_layer(parts: Parts, settings: Settings) -> Layer:
-    is_v1 = _is_v1(settings)
+def gptq_layer(
+    parts: Parts, settings: Settings, is_v1: bool, widths: Sequence[int] = (2, 3, 4, 8)
+) -> Layer:
     settings.one_of("pack_dtype", ("int32",), "int32")
-    packing = Packing.stream(bits := settings.one_of("bits", (2, 3, 4, 8)))
+    packing = Packing.stream(bits := settings.one_of("bits", widths))
     *_, words, n = parts.shape_of(".qweight")
     k = parts.shape_of(".g_idx", 1)[-1] if ".g_idx" in parts else words * 32 // bits
     blocks, is_symmetric = _blocks(settings, n, k), settings.get("sym", bool, False)
@@ -112,15 +112,14 @@ def _gptq_layer(parts: Parts, settings: Settings) -> Layer:
 
 
 def _zero_points(words: np.ndarray, packing: Packing, n: int, is_v1: bool) -> np.ndarray:
-    if is_v1 and packing.bits == 3:
-        return (streams.unpack(words, packing, n) + 1) & 7
+    if is_v1 and 32 % packing.bits:
+        return (streams.unpack(words, packing, n) + 1) % 2**packing.bits
     # v1 takes one from every field of a word at once, so a zero borrows from its neighbour.
     ones = is_v1 * sum(1 << shift for shift in range(0, 32, packing.bits))
     return streams.unpack(words + np.uint32(ones), packing, n)
 
 
-def _awq_layer(parts: Parts, settings: Settings) -> Layer:
-    _check_is_gemm(settings)
+def awq_layer(parts: Parts, settings: Settings) -> Layer:
     *_, k, words = parts.shape_of(".qweight")
     blocks = _blocks(settings, n := 8 * words, k)
     codes = parts.take(".qweight", "I32", (k, words))

@@ -13,9 +13,9 @@ from qjax._files.source import Source, reading, refuse_pickle, refuse_stand_ins
 from qjax.formats.qarray.checks import MAX_ELEMENTS
 from qjax.formats.qarray.repack import RowReader
 
-_MAX_HEADER_BYTES = 100_000_000
-_MAX_RANK = 16
-_DTYPES: dict[str, Any] = {
+MAX_HEADER_BYTES = 100_000_000
+MAX_RANK = 16
+DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
@@ -36,6 +36,7 @@ class Entry:
 
     Attributes:
       type: as the file spells it, such as "BF16".
+      metadata: its file's `__metadata__`.
     """
 
     name: str
@@ -43,10 +44,11 @@ class Entry:
     shape: tuple[int, ...]
     source: Source
     start: int
+    metadata: Any = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(_DTYPES[self.type])
+        return np.dtype(DTYPES[self.type])
 
     @property
     def nbytes(self) -> int:
@@ -92,12 +94,12 @@ def _check_start(start: bytes) -> None:
 
 def _parse(source: Source) -> dict[str, Entry]:
     _check_start(start := source.read(0, min(32, source.size)).tobytes())
-    if (size := int.from_bytes(start[:8], "little")) > _MAX_HEADER_BYTES:
-        raise ValueError(f"its header has {size:,} bytes; the limit is {_MAX_HEADER_BYTES:,}.")
+    if (size := int.from_bytes(start[:8], "little")) > MAX_HEADER_BYTES:
+        raise ValueError(f"its header has {size:,} bytes; the limit is {MAX_HEADER_BYTES:,}.")
     _check_holds(source, "its header", 8 + size)
     header = json_object(source.read(8, size).tobytes(), "its header")
-    header.pop("__metadata__", None)
-    entries = {name: _entry(name, about, source, 8 + size) for name, about in header.items()}
+    metadata = header.pop("__metadata__", None)
+    entries = {n: _entry(n, about, source, 8 + size, metadata) for n, about in header.items()}
 
     # No gap is allowed either: a name that occurs twice would leave one.
     end = 8 + size
@@ -120,18 +122,18 @@ def _check_holds(source: Source, what: str, end: int) -> None:
         )
 
 
-def _entry(name: str, about: Any, source: Source, base: int) -> Entry:
+def _entry(name: str, about: Any, source: Source, base: int, metadata: Any) -> Entry:
     match about:
         case {"dtype": str(type), "shape": list(shape), "data_offsets": [start, end]} if all(
             map(is_size, itertools.chain(shape, (start, end)))
         ):
-            entry = Entry(name, type, tuple(shape), source, base + start)
+            entry = Entry(name, type, tuple(shape), source, base + start, metadata)
         case _:
             raise ValueError(f"it is corrupt: tensor {name!r} is described as {about!r:.200}.")
-    if type not in _DTYPES:
-        raise ValueError(f"tensor {name!r} has the type {type!r:.40}, not one of {list(_DTYPES)}.")
-    if len(shape) > _MAX_RANK:
-        raise ValueError(f"tensor {name!r} has {len(shape):,} axes; the limit is {_MAX_RANK}.")
+    if type not in DTYPES:
+        raise ValueError(f"tensor {name!r} has the type {type!r:.40}, not one of {list(DTYPES)}.")
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"tensor {name!r} has {len(shape):,} axes; the limit is {MAX_RANK}.")
     if entry.nbytes != end - start:
         raise ValueError(
             f"it is corrupt: tensor {name!r} is {type}{shape}, which takes {entry.nbytes:,} bytes, "

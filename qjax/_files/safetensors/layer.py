@@ -24,11 +24,13 @@ class Layer(NamedTuple):
 
     Attributes:
       format: None if none can hold them. `read` then gives their values.
+      transposed: the layer is the `.mT` of these, since its groups run along N.
     """
 
     format: Format | None
     shape: tuple[int, ...]
     read: Callable[[], Contents | np.ndarray]
+    transposed: bool = False
 
 
 class Parts:
@@ -50,6 +52,10 @@ class Parts:
                 f"whole, and that config.json is its own.{hint if others else ''}"
             )
         return self._entries[self.name + suffix]
+
+    def first_of(self, *suffixes: str) -> str:
+        """The first that the layer has, or if it has none, the first."""
+        return next((suffix for suffix in suffixes if suffix in self), suffixes[0])
 
     def shape_of(self, suffix: str, least_rank: int = 2) -> tuple[int, ...]:
         if len(shape := self[suffix].shape) < least_rank or 0 in shape:
@@ -145,6 +151,12 @@ class Blocks:
         """`grid`, and the shorter ways to write it if a matrix has one scale."""
         grid = self.grid
         return [grid, grid[:-1], grid[:-2]] if grid[-2:] == (1, 1) else [grid]
+
+    @property
+    def swapped(self) -> "Blocks":
+        """Those of the transposed matrices."""
+        *leading, n, k = self.shape
+        return Blocks((*leading, k, n), self.columns, self.rows)
 
     @property
     def all_rows(self) -> int:

@@ -15,7 +15,7 @@ _HARMLESS = re.compile(
     r"|(?:input|output|act|activation|[qkv]|kv|prob)_(?:global_)?(?:scale|zero_point)(?:_\w+)?"
 )
 _TRANSFORM = re.compile(
-    r"(?:^|\.)(?:_?pre_quant_scale|svdquant_lora_\w+|input_rotation|act\.scales)$"
+    r"(?:^|[._])(?:pre_quant_scale|svdquant_lora_\w+|input_rotation)$|(?:^|\.)act\.scales$"
 )
 _PACKED = re.compile(r"(?:^|\.)(?:qweight|weight_packed|weight\.quant_state\.bitsandbytes__\w+)$")
 _WEIGHT = re.compile(r"(?:^|[./])(?:weights?|kernel|embedding|[wW])$")

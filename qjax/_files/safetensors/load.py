@@ -9,6 +9,7 @@ import numpy as np
 
 from qjax._files.model import Listing, Model, on_device
 from qjax._files.safetensors import (
+    auto_round,
     bitsandbytes,
     compressed_tensors,
     folder,
@@ -16,8 +17,10 @@ from qjax._files.safetensors import (
     gptq,
     leftovers,
     mlx,
+    modelopt,
+    quark,
 )
-from qjax._files.safetensors.config import read_settings, unsupported_scheme
+from qjax._files.safetensors.config import read_settings
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import Layer, Parts, Scheme, Settings
 from qjax._files.source import reading
@@ -33,8 +36,12 @@ _SCHEMES = {
     "fp8": fp8.fp8,
     "mxfp4": mlx.gpt_oss,
     "mlx": mlx.mlx,
+    "mxfp8": fp8.fp8,
+    "mistral": fp8.mistral,
+    "modelopt": modelopt.modelopt,
+    "quark": quark.quark,
+    "auto-round": auto_round.auto_round,
 }
-_PLAIN = Scheme((), lambda _: NotImplemented)
 
 
 class _Quantized(NamedTuple):
@@ -57,25 +64,28 @@ class Checkpoint(Model):
     def _read(self, name: str) -> Tensor:
         if isinstance(entry := self._entries[name], Entry):
             return on_device(entry.read())
-        format, shape, read = entry.layer
+        format, shape, read, transposed = entry.layer
         with reading(f"{name!r} of {self._path!r}"):
             contents = read()
         if isinstance(contents, np.ndarray):
             return on_device(contents)
         assert format is not None
-        return from_contents(format, shape, contents)
+        w = from_contents(format, shape, contents)
+        return w.mT if transposed else w
 
     def _listings(self) -> list[Listing]:
         def listing(name: str, entry: Entry | _Quantized) -> Listing:
             if isinstance(entry, Entry):
                 return Listing(name, entry.type.lower(), None, entry.shape, entry.nbytes)
-            format, shape, _ = entry.layer
+            format, shape, _, transposed = entry.layer
+            shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
             return Listing(name, format.name if format else "f32", format, shape, entry.nbytes)
 
         return [listing(*item) for item in self._entries.items()]
 
     def _first_rows(self, name: str, count: int) -> QArray:
         w = cast(QArray, self[name])
+        w = w.mT if cast(_Quantized, self._entries[name]).layer.transposed else w
         return w.at[(*[0] * (w.ndim - 2), slice(count))].get()
 
 
@@ -91,7 +101,7 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
     with reading(repr(path)):
         settings = read_settings(beside, Settings(config))
         method = settings.one_of("quant_method", list(_SCHEMES)) if settings else ""
-        scheme = _SCHEMES[method](settings, entries) if settings else _PLAIN
+        scheme = _SCHEMES[method](settings, entries) if settings else _unnamed(entries)
     layers: dict[str, Entry | _Quantized] = {}
     for name in scheme.layers:
         with reading(f"layer {name!r} of {path!r}"):
@@ -100,19 +110,22 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
                 raise ValueError(f"it is quantized, but has a dense {weight!r} too. Delete one.")
         layers[weight] = _Quantized(layer, parts.nbytes)
     with reading(repr(path)):
-        _refuse_codes(entries, beside, has_scheme=bool(settings))
+        _refuse_codes(entries, has_scheme=bool(settings))
         leftovers.refuse_transforms(entries, scheme.layers, method)
     return Checkpoint(path, config, dict(sorted((layers | entries).items())))
 
 
-def _refuse_codes(entries: Mapping[str, Entry], beside: Path, has_scheme: bool) -> None:
+def _unnamed(entries: Mapping[str, Entry]) -> Scheme:
+    """The scheme of a checkpoint that has no settings."""
+    return fp8.comfy(entries) if fp8.is_comfy(entries) else Scheme((), lambda _: NotImplemented)
+
+
+def _refuse_codes(entries: Mapping[str, Entry], has_scheme: bool) -> None:
     """Raises if tensors that no layer has taken are quantized."""
     name, companion = next(leftovers.find_codes(entries), (None, None))
     if name is None and not (narrow := leftovers.narrow_weights(entries)):
         return
-    if unsupported := unsupported_scheme(beside):
-        cause = f"{unsupported}, a layout that qjax does not support. Use another checkpoint."
-    elif has_scheme:
+    if has_scheme:
         cause = "its layout is not the config's. Check that config.json is the checkpoint's own."
     elif name is not None:
         cause = (

@@ -1,10 +1,12 @@
-"""MLX's affine codes and MXFP4, and the MXFP4 of gpt-oss, which differs only in its names."""
+"""MLX's affine and float modes, and the MXFP4 of gpt-oss, which differs only in its names."""
 
 import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qjax._files.safetensors.floats import microscaled
+import numpy as np
+
+from qjax._files.safetensors import floats
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import (
     FLOATS,
@@ -18,6 +20,10 @@ from qjax._files.safetensors.layer import (
 from qjax.formats.affine_family import affine
 from qjax.formats.qarray.streams import Contents, Packing
 
+# The bits and the group size of each mode: for the first, those that it has by default.
+_MODES = {"affine": (4, 64), "mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}
+_NVFP4_RANGE = 6 * 448
+
 
 def mlx(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
     layers = layers_with(entries, ".scales", ".biases", weight_types="U32")
@@ -26,7 +32,7 @@ def mlx(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
     def read(parts: Parts) -> Layer:
         if settings.values.get(parts.name) is False:
             raise ValueError("it is quantized, which contradicts its entry in the config.")
-        return _layer(parts, overrides.get(parts.name, settings))
+        return _layer(parts, overrides.get(parts.name) or _by_tensors(parts) or settings)
 
     return Scheme(layers, read)
 
@@ -35,7 +41,7 @@ def gpt_oss(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
     def read(parts: Parts) -> Layer:
         *outer, groups, _ = parts.shape_of("_blocks", 3)
         codes = parts.take("_blocks", "U8", (*outer, groups, 16))
-        return microscaled(parts, codes, "_scales", (*outer, 32 * groups))
+        return floats.microscaled(parts, codes, "_scales", (*outer, 32 * groups), 4)
 
     return Scheme(layers_with(entries, "_blocks", "_scales"), read)
 
@@ -65,8 +71,21 @@ def _overrides(settings: Settings, layers: Sequence[str]) -> dict[str, Settings]
 
 def _whole(override: dict[str, Any]) -> Settings:
     """What an override leaves out is MLX's default, and not the model's."""
-    group_size = 32 if override.get("mode") == "mxfp4" else 64
-    return Settings({"bits": 4, "group_size": group_size} | override)
+    bits, group_size = _MODES.get(str(override.get("mode")), _MODES["affine"])
+    return Settings({"bits": bits, "group_size": group_size} | override)
+
+
+def _by_tensors(parts: Parts) -> Settings | None:
+    """Each mode with scales of a byte has its own number of words for each, so needs no config."""
+    words, groups = (parts.shape_of(suffix)[-1] for suffix in (".weight", ".scales"))
+    for mode, (bits, group_size) in _MODES.items():
+        if (
+            mode != "affine"
+            and parts[".scales"].type == "U8"
+            and 32 * words == groups * bits * group_size
+        ):
+            return _whole({"mode": mode})
+    return None
 
 
 def _endings(name: str) -> list[str]:
@@ -75,15 +94,18 @@ def _endings(name: str) -> list[str]:
 
 
 def _layer(parts: Parts, settings: Settings) -> Layer:
-    is_affine = settings.one_of("mode", ("affine", "mxfp4"), "affine") == "affine"
-    packing = Packing.stream(settings.one_of("bits", range(1, 9) if is_affine else (4,)))
-    group = settings.size("group_size") if is_affine else settings.one_of("group_size", (32,))
+    mode = settings.one_of("mode", list(_MODES), "affine")
+    is_affine, (bits, group) = mode == "affine", _MODES[mode]
+    packing = Packing.stream(settings.one_of("bits", range(1, 9) if is_affine else (bits,)))
+    group = settings.size("group_size") if is_affine else settings.one_of("group_size", (group,))
     *outer, words = parts.shape_of(".weight")
     groups = max(1, words * 32 // packing.bits // group)
     blocks = Blocks((*outer, groups * group), 1, group)
     codes = parts.take(".weight", "U32", (*outer, packing.words_for(groups * group)))
+    if mode == "nvfp4":
+        return _nvfp4(parts, codes, blocks)
     if not is_affine:
-        return microscaled(parts, codes, ".scales", blocks.shape)
+        return floats.microscaled(parts, codes, ".scales", blocks.shape, bits)
     scales = parts.take(".scales", FLOATS, blocks.grid)
     offsets = parts.take(".biases", scales.type, blocks.grid)
 
@@ -93,3 +115,16 @@ def _layer(parts: Parts, settings: Settings) -> Layer:
 
     format = affine(packing.bits, blocks.group_size(), offset=True, scale_dtype=scales.dtype)
     return Layer(format, blocks.shape, read)
+
+
+def _nvfp4(parts: Parts, codes: Entry, blocks: Blocks) -> Layer:
+    scales = parts.take(".scales", "U8 F8_E4M3", blocks.grid)
+    whole, peaks = Blocks(blocks.shape, *blocks.shape[-2:]), None
+    if ".global_scale" in parts:
+        peaks = parts.take(".global_scale", "F32", *whole.scale_shapes)
+
+    def read_factors() -> np.ndarray:
+        ones = np.ones(whole.grid, np.float32)
+        return whole.by_group(ones if peaks is None else peaks.read() / _NVFP4_RANGE)
+
+    return floats.nvfp4(codes, scales, blocks, read_factors)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,15 +52,16 @@ class ScaledTable:
 
 @dataclasses.dataclass(frozen=True)
 class ScaledFloat8:
-    """A group's largest magnitude becomes E4M3's, and weights round to nearest even."""
+    """A group's largest magnitude becomes `dtype`'s, and weights round to nearest even."""
 
     group_size: int | None
+    dtype: np.dtype[Any]
 
     def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
         groups = _in_groups(weights, self.group_size)
-        scale = divide(abs(extreme(groups, -1)), _LARGEST_E4M3)
-        levels = clamp(divide(groups, scale), -_LARGEST_E4M3, _LARGEST_E4M3)
-        codes = bits_of(levels.astype(jnp.float8_e4m3fn))
+        top = int(jnp.finfo(self.dtype).max)
+        scale = divide(abs(extreme(groups, -1)), top)
+        codes = bits_of(clamp(divide(groups, scale), -top, top).astype(self.dtype))
         return {"scale": bits_of(scale[..., 0]), "codes": codes.reshape(weights.shape)}
 
 
@@ -73,6 +75,22 @@ class MicroscaledFloat8:
         exponent = jnp.maximum((largest - (8 << 23) + 0x1FFFFF) >> 23, 1)
         levels = weights * float32((254 - exponent) << 23)
         return {"exponent": exponent, "codes": bits_of(levels.astype(jnp.float8_e4m3fn))}
+
+
+@dataclasses.dataclass(frozen=True)
+class TernaryRows:
+    """Each row becomes -1, 0 and 1 times its scale, by a few steps of Lloyd's algorithm."""
+
+    def __call__(self, weights: jax.Array, importance: jax.Array | None) -> Values:
+        largest = abs(extreme(weights, (1, 2)))
+        sizes = divide(abs(weights), largest)  # At most 1, so that their sum cannot overflow.
+        mean = jnp.zeros_like(largest)
+        for _ in range(4):
+            is_kept = sizes > mean / 2
+            count = is_kept.sum((1, 2), jnp.float32, keepdims=True)
+            mean = divide(jnp.where(is_kept, sizes, 0).sum((1, 2), keepdims=True), count)
+        codes = jnp.where(sizes > mean / 2, jnp.where(weights < 0, 0, 2), 1)
+        return {"scale": bits_of(mean * largest), "codes": codes.astype(jnp.int32)}
 
 
 @dataclasses.dataclass(frozen=True)
