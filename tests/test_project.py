@@ -27,7 +27,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setattr(qjax.formats.registry, "_FORMATS", {**qjax.formats.registry._FORMATS})
     namespace = {}
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        for example in EXAMPLES[page]:
+        # transformers 4 cannot be installed beside the tests' packages. A benchmark runs those.
+        for example in (code for code in EXAMPLES[page] if "from transformers" not in code):
             exec(compile(example, page, "exec"), namespace)
 
 

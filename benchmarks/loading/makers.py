@@ -15,6 +15,7 @@ import copy
 import functools
 import importlib.util
 import json
+import os
 import re
 import sys
 import tempfile
@@ -104,16 +105,24 @@ def modelopt(source, folder, preset, architecture="llama", mixed=None):
         yield name, weights.mT if is_stack and not is_turned else weights
 
 
-def auto_round(source, folder, scheme, format="auto_round", **options):
+def auto_round(source, folder, scheme, format="auto_round", reads_it=True, **options):
     from auto_round import AutoRound
 
     tiny_model(source)
-    options = copy.deepcopy(options)
+    options = copy.deepcopy(options) | {
+        "dataset": list(_TOKENS[:, None]),
+        "seqlen": 32,
+        "nsamples": 2,
+    }
     maker = AutoRound(str(source), scheme=scheme, iters=0, disable_opt_rtn=True, **options)
     with tempfile.TemporaryDirectory() as saved:
         maker.quantize_and_save(saved, format=format)
         next(Path(saved).rglob("config.json")).parent.rename(folder)
-    yield from _as_loaded(folder, format)
+    if reads_it:
+        yield from _as_loaded(folder, format)
+    else:  # Its loader fails on this export, which leaves only the NMSE.
+        layers = (name.removesuffix(".weight") for name in tensors_in(source))
+        yield from ((name, None) for name in layers if name.endswith("_proj"))
 
 
 def _as_loaded(folder, format):
@@ -122,6 +131,9 @@ def _as_loaded(folder, format):
         from mlx_lm import utils
 
         yield from _mlx_weights(utils.load_model(folder)[0])
+        return
+    if format == "auto_awq":
+        yield from _awq_weights(folder)
         return
     if format == "llm_compressor":
         config = transformers.CompressedTensorsConfig(dequantize=True)
@@ -138,6 +150,17 @@ def _as_loaded(folder, format):
         elif name.endswith("_proj"):
             k = getattr(layer, "in_features", None) or layer.infeatures
             yield name, layer.float()(torch.eye(k)).T
+
+
+def _awq_weights(folder):
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+
+    tensors = tensors_in(folder)
+    for name in (key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")):
+        codes, zeros, scales = (
+            tensors[f"{name}.{part}"] for part in ("qweight", "qzeros", "scales")
+        )
+        yield name, dequantize_gemm(codes, zeros, scales.float(), 4, len(codes) // len(scales)).T
 
 
 def compressed_tensors(source, folder, preset):
@@ -167,7 +190,12 @@ def compressed_tensors(source, folder, preset):
 
 
 def quark(source, folder, scheme, architecture="llama", mode="quark", **options):
-    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+    from quark.torch import (
+        LLMTemplate,
+        ModelQuantizer,
+        export_safetensors,
+        import_model_from_safetensors,
+    )
     from quark.torch.export.nn.modules.qparamslinear import QParamsLinear
     from quark.torch.utils.llm import preprocess_for_quantization
 
@@ -175,8 +203,6 @@ def quark(source, folder, scheme, architecture="llama", mode="quark", **options)
     quantizer = ModelQuantizer(LLMTemplate.get(architecture).get_config(scheme, **options))
     model = quantizer.freeze(quantizer.quantize_model(model, torch.utils.data.DataLoader(_TOKENS)))
     export_safetensors(model, folder, custom_mode=mode)
-    from quark.torch import import_model_from_safetensors
-
     fresh = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     preprocess_for_quantization(fresh)
     for name, layer in import_model_from_safetensors(fresh, str(folder)).named_modules():
@@ -185,11 +211,12 @@ def quark(source, folder, scheme, architecture="llama", mode="quark", **options)
 
 
 def gptqmodel(source, folder, **options):
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")  # It fails with the one that it may choose.
     from gptqmodel import GPTQModel
     from gptqmodel.quantization.config import FP8Config
 
     tiny_model(source)
-    model = GPTQModel.load(str(source), FP8Config(device="cpu", **options))
+    model = GPTQModel.load(str(source), FP8Config(device="cpu", offload_to_disk=False, **options))
     model.quantize(None)
     model.save(str(folder))
     for name, layer in model.model.named_modules():
@@ -253,10 +280,10 @@ EXPORTS = dict([
     export(auto_round, "W4A16", "auto_awq"),
     export(auto_round, "W4A16", "auto_round:mlx"),
     export(auto_round, "W4A16", "llm_compressor"),
-    *(export(auto_round, name) for name in ("MXFP4", "MXFP8", "FPW8A16", "FP8_BLOCK")),
-    export(auto_round, "NVFP4", act_bits=16),
+    *(export(auto_round, name) for name in ("MXFP4", "MXFP8", "NVFP4")),
+    *(export(auto_round, name, reads_it=False) for name in ("FPW8A16", "FP8_BLOCK", "FP8_STATIC")),
     export(auto_round, "MXFP4", layer_config={"o_proj": "MXFP8"}),
-    export(auto_round, "MXFP4", "llm_compressor", layer_config={"o_proj": "MXFP8"}),
+    export(auto_round, "MXFP4", "llm_compressor", reads_it=False, layer_config={"o_proj": "MXFP8"}),
     export(auto_round, "FP8_BLOCK", "fp8"),
     export(auto_round, "MXINT4", refused=True),
     *(export(compressed_tensors, preset) for preset in ("MXFP4A16", "MXFP8A16")),
@@ -264,12 +291,13 @@ EXPORTS = dict([
     export(quark, "mxfp4", layer_config={"*o_proj": "ptpc_fp8"}),
     export(quark, "mxfp4", "gpt_oss"),
     export(quark, "fp8", mode="fp8"),
-    export(quark, "uint4_wo_32", mode="awq"),
-    export(quark, "int4_wo_32", mode="awq"),
+    export(quark, "uint4_wo_32", mode="awq", algorithm="awq"),
+    export(quark, "int4_wo_32", mode="awq", algorithm="awq"),
     export(quark, "mxfp6_e2m3", refused=True),
     export(gptqmodel),
     export(gptqmodel, weight_scale_method="tensor"),
-    export(gptqmodel, weight_block_size=(32, 64)),
+    export(gptqmodel, format="float8_e5m2"),
+    export(gptqmodel, weight_scale_method="block", weight_block_size=(32, 64)),
     *(export(mlx, mode) for mode in ("nvfp4", "mxfp8")),
     export(mlx, "nvfp4", "mixtral", global_scale=True),
 ])  # fmt: skip
@@ -312,7 +340,7 @@ def main():
                 continue
             try:
                 formats, ulps, error = _compare(folder, source, decoded)
-                add_row(name, formats, f"{ulps:.0f}", f"{error:.4f}")
+                add_row(name, formats, "not compared" if np.isnan(ulps) else f"{ulps:.0f}", f"{error:.4f}")
                 failures += [name] * bool(refused or ulps > 2 or not error < 0.5)
             except AssertionError as e:
                 print("ASSERT", name, e, list(decoded))

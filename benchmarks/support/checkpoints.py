@@ -14,7 +14,12 @@ WEIGHT = f"{LAYER}.weight"
 
 BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 _E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_TYPES = {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0"}
+_TYPES = {
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+}
 
 
 def file_bytes(tensors):
@@ -89,8 +94,8 @@ def gptq(n=40, k=160, bits=4, group=32, v2=False, desc_act=False, dtype=np.float
     scales = _scales(dtype, *zeros.shape)
     if v2:
         words = stream(zeros, bits)
-    elif bits == 3:
-        words = stream((zeros + 7) % 8, bits)
+    elif 32 % bits:
+        words = stream((zeros + 2**bits - 1) % 2**bits, bits)
     else:
         words = stream(zeros, bits) - stream(np.ones(32 // bits, np.uint8), bits)
     settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act}

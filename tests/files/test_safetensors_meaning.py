@@ -9,7 +9,7 @@ import safetensors.numpy
 
 import qjax
 from benchmarks.support import checkpoints as make
-from benchmarks.support.checkpoints import E4M3, E8M0, WEIGHT
+from benchmarks.support.checkpoints import E4M3, WEIGHT
 from tests.support import oracle
 from tests.support.backends import normal
 
@@ -99,46 +99,14 @@ def test_what_only_looks_like_codes_stays_as_it_is(tensors, tmp_path):
         np.testing.assert_array_equal(np.asarray(model[name]), expected, strict=True)
 
 
-NVFP4 = {"weight": U8, "weight_scale": F8[:, :4], "weight_scale_2": ONE}
-PER_TENSOR, BLOCKS = {"weight": F8, "weight_scale": ONE}, {"weight_block_size": [128, 128]}
-MODELOPT = {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4"}}}
-MISTRAL = {"params.json": {"quantization": {"qformat_weight": "fp8_e4m3"}}}
-MX = {"weight": F8, "weight_scale": EXPONENTS}
 UNSUPPORTED = {
-    "modelopt": (NVFP4, config(quant_method="modelopt"), "'modelopt' is a layout"),
-    "modelopt apart": (NVFP4, MODELOPT, "hf_quant_config.json has quant_algo = 'NVFP4'"),
-    "modelopt unnamed": (PER_TENSOR, config(quant_algo="FP8"), "is quantized"),
-    "modelopt from fp8": (NVFP4, MODELOPT | config(quant_method="fp8"), "contradicts"),
-    "deepseek fp8": (
-        {"weight": F8, "scale": EXPONENTS[:1].view(E8M0)},
-        config(quant_method="fp8", **BLOCKS),
-        r"'up\.scale'\] are in a layout",
+    "another maker's": ({"qweight": U32}, config(quant_method="aqlm"), "'aqlm' is a layout"),
+    "comfyui unmarked": ({"weight": F8, "scale_weight": ONE}, {}, r"see 'up\.scale_weight'"),
+    "auto-round's other packings": (
+        {"qweight": U32},
+        config(quant_method="auto-round", packing_format="auto_round:marlin"),
+        "'auto_round:marlin' is a layout",
     ),
-    "deepseek fp4": (
-        {"weight": I8, "scale": EXPONENTS.view(E8M0)},
-        config(quant_method="fp8", expert_dtype="fp4", **BLOCKS),
-        "is quantized",
-    ),
-    "mistral": ({"weight": F8, "qscale_weight": ONE}, MISTRAL, "params.json has qformat_weight"),
-    "comfyui": ({"weight": F8, "scale_weight": ONE}, {}, r"see 'up\.scale_weight'"),
-    "gptqmodel fp8": (
-        {"weight": F8, "weight_scale_inv": ONE},
-        config(quant_method="fp8", weight_scale_semantics="inverse"),
-        "scales divide",
-    ),
-    "gptqmodel fp8 apart": (
-        {"weight": F8, "weight_scale_inv": ONE},
-        config(quant_method="fp8")
-        | {"quantize_config.json": {"weight_scale_semantics": "inverse"}},
-        "scales divide",
-    ),
-    "mxfp8": (MX, config(quant_method="mxfp8"), "'mxfp8' is a layout"),
-    "quark": (MX | {"weight": U8}, config(quant_method="quark"), "'quark' is a layout"),
-    **{
-        f"mlx {mode}": ({"weight": U32, "scales": U8}, config(mode=mode), f"'{mode}' is a layout")
-        for mode in ("mxfp8", "nvfp4")
-    },
-    "auto-round": ({"qweight": U32}, config(quant_method="auto-round"), "'auto-round' is a layout"),
     "auto-round as gptq": (
         {"qweight": U32},
         config(quant_method="gptq", packing_format="auto_round:gptqmodel"),

@@ -162,6 +162,10 @@ PACKED, GPTQ, MLX = make.packed(), make.gptq(), make.mlx(bits=8, group=32)
 OVERRIDE = {"bits": 8, "group_size": 32}
 
 
+def auto_round(made, packing, **settings):
+    return made.but(quant_method="auto-round", packing_format=packing, **settings)
+
+
 @pytest.mark.parametrize(
     "made",
     [
@@ -169,6 +173,16 @@ OVERRIDE = {"bits": 8, "group_size": 32}
         GPTQ.but(bits=8, dynamic={"down": {"bits": 2}, r"+:.*down": {"bits": 4}, "-:.*": {}}),
         GPTQ.but(group_size=64, dynamic={"-:lm_head": {}, r".*\.0\.": {"group_size": 32}}),
         make.gptq(v2=True).but(checkpoint_format=None, format="gptq_v2"),
+        auto_round(make.gptq(n=64, bits=5), "auto_round:auto_gptq"),
+        auto_round(make.gptq(n=64, bits=6, v2=True), "auto_round"),
+        auto_round(make.gptq(v2=True), "auto_round:gptqmodel"),
+        auto_round(make.gptq(v2=True), None, backend="auto_round:exllamav2"),
+        auto_round(GPTQ, None, backend="auto_round:gptq:exllamav2"),
+        auto_round(make.awq(), "auto_round:auto_awq"),
+        auto_round(GPTQ, None, bits=8, extra_config={"mlp": {"bits": 2}, LAYER: {"bits": 4}}),
+        auto_round(GPTQ, None, bits=8, extra_config={r"0\.mlp": {"bits": 4}, ".*": {"bits": 2}}),
+        auto_round(GPTQ, None, extra_config={LAYER.removesuffix("_proj"): {"bits": 16}}),
+        make.awq().but(zero_point=False, provider="auto-round"),
         PACKED.but(config_groups=groups_of(PACKED, other=["Linear", "re:.*"], own=[LAYER])),
         PACKED.but(config_groups=groups_of(PACKED, other=["Linear"], own=["re:.*down_proj$"])),
         PACKED.but(config_groups=groups_of(PACKED, other=["Embedding"], own=["Linear"])),
@@ -184,6 +198,18 @@ OVERRIDE = {"bits": 8, "group_size": 32}
 )
 def test_a_layer_gets_the_settings_that_are_meant_for_it(made, tmp_path):
     oracle.assert_same_bits(qjax.dequantize(loaded(made, tmp_path)), made.decode())
+
+
+@pytest.mark.parametrize("order", ["reorder", "order"])
+def test_quarks_awq_is_signed_and_renames_dense_weights_too(order, tmp_path):
+    codes, scales = np.random.default_rng(0).integers(-8, 8, (64, 40), np.int8), normal(2, 40)
+    nibbles = [0, 2, 4, 6, 1, 3, 5, 7] if order == "reorder" else slice(None)
+    words = make.stream((codes.view(np.uint8) & 15).reshape(64, 5, 8)[..., nibbles], 4)[..., 0]
+    tensors = {".qweight": words, ".qzeros": np.zeros((2, 5), np.int32), ".scales": scales}
+    made = make.awq().but(tensors | {"_norm.qweight": scales[0]}, zero_point=False, pack_method=order)
+    model = qjax.load_safetensors(made.save(tmp_path))
+    np.testing.assert_array_equal(qjax.dequantize(model[WEIGHT]), (codes * scales.repeat(32, 0)).T)
+    np.testing.assert_array_equal(model[f"{LAYER}_norm.weight"], scales[0])
 
 
 def test_biases_and_scales_of_activations_stay_arrays(tmp_path):
@@ -215,7 +241,8 @@ STATE = ".weight.quant_state.bitsandbytes__nf4"
         (PACKED.but(transform_config={"config_groups": {"r": ROTATION}}), "rotates activations"),
         (GPTQ.but(checkpoint_format="gptq", format="gptq_v2"), "contradicts its format"),
         (make.fp8(experts=(2,)).but({"_scale_inv": None}), "_scale_inv' is missing"),
-        (MLX.but(mode="nvfp4"), "'nvfp4' is a layout"),
+        (MLX.but(mode="mxfp6"), "'mxfp6' is a layout"),
+        (auto_round(GPTQ, None, data_type="mx_fp"), "contradicts data_type"),
         (make.bnb_int8().but({".weight_format": np.uint8(2)}), "weight_format is not 0"),
         (make.gptq(group=8), "groups of 8 weights"),
         (make.packed(bits=3, k=30, group=-1).but(version=None), "tells how its 3-bit codes"),

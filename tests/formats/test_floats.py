@@ -40,11 +40,14 @@ def test_nf4_heeds_importance():
     assert weighted < 0.8 * plain
 
 
-def test_fp8_rounds_as_numpy_does():
+@pytest.mark.parametrize(
+    ("format", "type", "top"), [("fp8_e4m3", "e4m3fn", 448), ("fp8_e5m2", "e5m2", 57344)]
+)
+def test_fp8_rounds_as_numpy_does(format, type, top):
     weights = WEIGHTS[:, :201]
-    scales = np.abs(weights).max(axis=1, keepdims=True) / np.float32(448)
-    expected = scales * np.float32((weights / scales).astype(ml_dtypes.float8_e4m3fn))
-    np.testing.assert_array_equal(qjax.dequantize(qjax.quantize(weights, "fp8_e4m3")), expected)
+    scales = np.abs(weights).max(axis=1, keepdims=True) / np.float32(top)
+    expected = scales * np.float32((weights / scales).astype(f"float8_{type}"))
+    np.testing.assert_array_equal(qjax.dequantize(qjax.quantize(weights, format)), expected)
 
 
 def test_mxfp8_takes_the_smallest_power_of_two_that_clips_nothing():

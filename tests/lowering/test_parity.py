@@ -19,7 +19,8 @@ from qjax.testing import HARD_INPUTS, assert_parity, random_qarray
 from tests.support import oracle
 from tests.support.backends import VARIED, one_quick
 
-FORMATS = (*qjax.formats.names(), "nvfp4_divided", "nvfp4_scaled", "nvfp4_multiplied", "mxfp8")
+FORMATS = (*qjax.formats.names(), "nvfp4_divided", "nvfp4_scaled", "nvfp4_multiplied")
+FORMATS += ("mxfp8", "fp8_e5m2", "i2_s")
 BACKENDS = ("cpu", "xla", "interpret")
 MODES = (None, "int8")
 FEW, MANY = 5, 65  # Rows of x, for which a backend has different kernels.

@@ -66,7 +66,8 @@ NF4 = np.float32([
     0.7229568362236023, 1.0,
 ])  # fmt: skip
 FLOATS = (
-    "nf4", "fp8_e4m3", "fp8_e4m3_g128", "mxfp8", "mxfp4_signed", "nvfp4_divided", "nvfp4_multiplied"
+    "nf4", "fp8_e4m3", "fp8_e4m3_g128", "fp8_e5m2", "mxfp8", "mxfp4_signed", "nvfp4_divided",
+    "nvfp4_multiplied", "i2_s",
 )  # fmt: skip
 
 
@@ -84,6 +85,10 @@ def dequantize_floats(raw, format):
     elif format == "mxfp4_signed":
         scale, pairs = cut(rows, 17, 1, ml_dtypes.float8_e8m0fnu)
         values = scale * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
+    elif format == "i2_s":
+        scale, quads = cut(rows, rows.shape[1], 4, np.float32)
+        codes = quads.reshape(len(rows), -1, 1, 32) >> np.uint8([6, 4, 2, 0]).reshape(4, 1) & 3
+        values = scale[..., None] * (np.float32(codes) - 1)
     elif format == "mxfp8":
         scale, codes = cut(rows, 33, 1, ml_dtypes.float8_e8m0fnu)
         values = scale * np.float32(codes.view(ml_dtypes.float8_e4m3fn))
@@ -95,8 +100,9 @@ def dequantize_floats(raw, format):
         scale = np.where(scale, scale / second, scale) if divides else scale * second
         values = scale[..., None] * E2M1[np.concatenate([pairs & 15, pairs >> 4], -1)]
     else:
-        scale, codes = cut(rows, rows.shape[1] if format == "fp8_e4m3" else 132, 4, np.float32)
-        values = scale * np.float32(codes.view(ml_dtypes.float8_e4m3fn))
+        scale, codes = cut(rows, 132 if format.endswith("g128") else rows.shape[1], 4, np.float32)
+        dtype = ml_dtypes.float8_e5m2 if format == "fp8_e5m2" else ml_dtypes.float8_e4m3fn
+        values = scale * np.float32(codes.view(dtype))
     return values.reshape(*raw.shape[:-1], -1)
 
 

@@ -1,5 +1,6 @@
 """GPTQ and AWQ: integer codes and zero points, packed into words, in tensors that are `[K, N]`."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -21,6 +22,8 @@ from qjax.formats.qarray.streams import Columns, Contents, Packing
 
 # From the lowest, a word's nibbles are values 0, 2, 4, 6, 1, 3, 5, 7.
 _INTERLEAVED = Packing(4, (0, 16, 4, 20, 8, 24, 12, 28), 32)
+_QUARKS_KEY = "pack_method"
+_ORDERS = {"reorder": _INTERLEAVED, "order": Packing(4, tuple(range(0, 32, 4)), 32)}
 _AUTO_ROUND_V1 = ("auto_round:auto_gptq", "auto_gptq")
 
 
@@ -35,12 +38,14 @@ def gptq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
     return Scheme(layers, read)
 
 
-def awq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
+def awq(settings: Settings, entries: dict[str, Entry]) -> Scheme:
     def read(parts: Parts) -> Layer:
         _check_is_gemm(own := settings_of(parts.name))
         return awq_layer(parts, own)
 
     _check_is_gemm(settings)
+    if _QUARKS_KEY in settings.values:
+        _rename_dense(entries)
     layers = layers_with(entries, ".qweight", ".qzeros")
     settings_of = by_dynamic(settings, layers)
     return Scheme(layers, read)
@@ -63,12 +68,19 @@ def _check_is_gemm(settings: Settings) -> None:
     for key in "version", "format", "checkpoint_format":
         settings.one_of(key, ("gemm",), "gemm")
     settings.one_of("bits", (4,))
-    # By `zero_point: false` AutoRound means that they are all 8. It stores them all the same.
-    if (
-        settings.values.get("provider") != "auto-round"
-        and "autoround_version" not in settings.values
-    ):
+    # By `zero_point: false` AutoRound and Quark mean symmetric weights, and store zero points too.
+    makers = {"autoround_version", _QUARKS_KEY} & settings.values.keys()
+    if not makers and settings.values.get("provider") != "auto-round":
         settings.one_of("zero_point", (True,), True)
+
+
+def _rename_dense(entries: dict[str, Entry]) -> None:
+    """Quark calls every module's weight `qweight`, even a norm's."""
+    for layer in layers_with(entries, ".qweight"):
+        is_alone = not any(f"{layer}.{end}" in entries for end in ("weight", "scales", "qzeros"))
+        if is_alone and entries[f"{layer}.qweight"].type in FLOATS.split():
+            entry = dataclasses.replace(entries.pop(f"{layer}.qweight"), name=f"{layer}.weight")
+            entries[entry.name] = entry
 
 
 def _blocks(settings: Settings, n: int, k: int) -> Blocks:
@@ -127,12 +139,18 @@ def awq_layer(parts: Parts, settings: Settings) -> Layer:
     scales = parts.take(".scales", FLOATS, (blocks.grid[-1], n))
     format = affine(4, blocks.group_size(), zero_point=True, scale_dtype=scales.dtype)
     packing = streams.as_stored(format.fields[-1], format.block_size)
-
-    def read_columns(first: int, count: int) -> np.ndarray:
-        return streams.transpose(codes.rows(k)(first, count), _INTERLEAVED, packing)
+    order = _ORDERS[settings.one_of(_QUARKS_KEY, list(_ORDERS), "reorder")]
+    may_be_signed = _QUARKS_KEY in settings.values and not settings.get("zero_point", bool, True)
 
     def read() -> Contents:
-        zero = streams.unpack(zeros.read(), _INTERLEAVED, n)
+        zero = streams.unpack(zeros.read(), order, n)
+        is_signed = may_be_signed and not zero.any()  # Quark's int4 is two's complement.
+        zero = zero + 8 if is_signed else zero
+
+        def read_columns(first: int, count: int) -> np.ndarray:
+            rows = codes.rows(k)(first, count)
+            return streams.transpose(rows ^ 0x88 if is_signed else rows, order, packing)
+
         fields = {"scale": blocks.by_group(scales.read().T), "zero": blocks.by_group(zero.T)}
         return Contents(Columns(read_columns), packing, fields)
 
