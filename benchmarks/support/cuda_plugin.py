@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import mmap
+import re
 from pathlib import Path
 
 import jax
@@ -21,16 +22,21 @@ def file_of(distribution, name):
 PLUGIN = file_of("jax-cuda13-pjrt", "xla_cuda_plugin.so")
 PTXAS = file_of("nvidia-cuda-nvcc", "ptxas")
 
+# Cards that the plugin does not describe: one that it does, and the fields that differ.
+_DERIVED = {"NVIDIA GeForce RTX 4090": ("NVIDIA RTX A6000", {"minor": 9, "core_count": 128})}
+
 
 @functools.cache
 def _mesh(kind):
     """One device of a kind that the plugin has a description of, among its strings."""
+    known, changes = _DERIVED.get(kind, (kind, {}))
     with PLUGIN.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        middle = data.find(f'device_description_str: "{kind}"'.encode())
+        middle = data.find(f'device_description_str: "{known}"'.encode())
         text = data[data.rfind(b"gpu_device_info {", 0, middle) : data.find(b"\0", middle)]
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=text.decode(), topology="1x1x1"
-    )
+    text = text.decode().replace(known, kind)
+    for field, value in changes.items():
+        text = re.sub(rf"\b{field}: \S+", f"{field}: {value}", text)
+    topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
     return jax.sharding.Mesh(topology.devices, ("devices",))
 
 

@@ -11,7 +11,7 @@ class Hardware(NamedTuple):
 
     Attributes:
       subgroup_size: lanes that work in lockstep.
-      cores: about how many programs it takes to give each multiprocessor one.
+      cores: multiprocessors.
     """
 
     name: str
@@ -25,6 +25,8 @@ _PRODUCTS = {
         (r"\bG?H[128]00?\b", "sm_90"),
         (r"\b(A[18]00|A30)\b", "sm_80"),
         (r"\bG?B[23]00\b", "sm_100"),
+        (r"RTX 40[6-9]0\b|\bAda\b|\bL(4|20|40S?)\b", "sm_89"),
+        (r"RTX 50[6-9]0\b|Blackwell", "sm_120"),
         (r"Tesla|Quadro|TITAN|GTX|RTX 20[678]0\b|\bT\d+G?\b", "sm_75"),
         ("", "sm_86"),
     ),
@@ -40,6 +42,17 @@ _PRODUCTS = {
         (r"\bRX 9060", "gfx1200"),
         (r"\b(RX 9070|R9700)", "gfx1201"),
     ),
+}
+
+# Multiprocessors, for such a GPU if it has more or fewer than is usual in its family.
+_CORES = {
+    "H100 PCIe": 114,
+    "B200": 148,
+    "RTX 3090": 82,
+    "RTX 4090": 128,
+    "RTX 5090": 170,
+    "RTX PRO 6000": 188,
+    "L40": 142,
 }
 
 # By patterns for the platform and the architecture. The first match counts, so each platform ends
@@ -73,9 +86,12 @@ def architecture(device: Device) -> str:
 
 
 def identify(device: Device) -> Hardware:
-    """The family of a device."""
-    return next(
+    """The family of a device, with its own number of multiprocessors if that is known."""
+    family = next(
         hardware
         for platform, pattern, hardware in _FAMILIES
         if re.fullmatch(platform, device.platform) and re.fullmatch(pattern, architecture(device))
     )
+    listed = next((count for name, count in _CORES.items() if name in device.kind), family.cores)
+    is_gpu = device.platform in _PRODUCTS
+    return family._replace(cores=getattr(device.local, "core_count", listed) if is_gpu else listed)

@@ -9,15 +9,20 @@ _SMALLEST_PEAK = 1e-35  # Below it, the scale would be subnormal and its inverse
 _ROUNDER = 1.5 * 2**23  # Adding it to a whole float32 leaves that number in the low 22 bits.
 
 
-def int8_codes(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Symmetric int8 codes (as floats) of float32 `x`, and a scale for its last axis.
+def peak_of(x: jax.Array) -> jax.Array:
+    """The largest magnitude along the last axis. A NaN or an infinity ends up here."""
+    return jnp.max(jnp.abs(x), axis=-1, keepdims=True)
 
-    A NaN or an infinity ends up in the scale, from where it reaches every product.
-    """
-    peak = jnp.max(jnp.abs(x), axis=-1, keepdims=True)
-    peak = jnp.maximum(peak, _SMALLEST_PEAK)
-    codes = lax.round(x * (INT8_MAX / peak), lax.RoundingMethod.TO_NEAREST_EVEN)
-    return codes, peak * (1 / INT8_MAX)
+
+def int8_scale(peak: jax.Array) -> jax.Array:
+    return jnp.maximum(peak, _SMALLEST_PEAK) * (1 / INT8_MAX)
+
+
+def int8_codes(x: jax.Array, peak: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
+    """Symmetric int8 codes (as floats) of float32 `x`, and a scale for its last axis."""
+    peak = peak_of(x) if peak is None else peak
+    inverse = INT8_MAX / jnp.maximum(peak, _SMALLEST_PEAK)
+    return lax.round(x * inverse, lax.RoundingMethod.TO_NEAREST_EVEN), int8_scale(peak)
 
 
 def power_of_two_in(x: jax.Array) -> jax.Array:

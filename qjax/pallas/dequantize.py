@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 
 from qjax.formats.field import QUAD
 from qjax.formats.format import Format
-from qjax.formats.qarray.layout import Words
-from qjax.pallas.gemm import THREAD_AXES, Launch, Ref, load_block
+from qjax.formats.qarray.layout import Words, stored_shape
+from qjax.pallas.gemm import Launch, Ref, load_block
+from qjax.pallas.gemm_simt import PROGRAM_AXES
 from qjax.pallas.microkernels.floats import FloatMicrokernel
 
 RUN = 32  # Columns that a thread decodes: the smallest block, which keeps the code short.
@@ -31,42 +32,54 @@ class Chunk(NamedTuple):
 def dequantize(
     format: Format,
     chunk: Chunk,
+    cuts_columns: bool,
     dtype: Any,
     subgroup_size: int,
     launch: Launch,
     ids: jax.Array,
-    corner: jax.Array,
+    part: jax.Array,
     words: Words,
+    before: jax.Array | None,
 ) -> jax.Array:
     """The weights of the matrices `ids`, in the shape `chunk`.
 
-    `corner` is the first column and row, in the units that `Chunk` names, so that the compiler can
-    tell how accesses are aligned. What lies past an edge repeats weights from within it.
+    The matrices are cut into such chunks along one axis, and `part` says which this is. What lies
+    past an edge repeats weights from within it. The result takes the place of `before`, if there is
+    one, and a negative id leaves that matrix as it was.
     """
     together = math.gcd(_RUNS_TOGETHER, chunk.columns // RUN)
     block_n, runs = LANES * subgroup_size, format.block_size // RUN
+    _, n, k = stored_shape(format, words)
+    extent = (k, chunk.columns) if cuts_columns else (n, chunk.rows)
 
-    def kernel(ids_ref: Ref, corner_ref: Ref, word_refs: Mapping[str, Ref], w_ref: Ref) -> None:
-        j, matrix, i, _, run, lane = map(pl.program_id, range(6))
-        first_run, first_rows = (lax.max(corner_ref[axis], jnp.int32(0)) for axis in range(2))
-        place = first_run + i * together + run
-        refs = {name: r.at[lax.max(ids_ref[matrix], jnp.int32(0))] for name, r in word_refs.items()}
-        row = (first_rows + j) * block_n + lane * LANES
-        weights = FloatMicrokernel(format).decode(
-            load_block(format, refs, row, LANES, lax.div(place, runs))
-        )
-        weights = lax.dynamic_slice_in_dim(
-            weights, lax.rem(place, runs) * RUN, RUN, allow_negative_indices=False
-        )
-        w_ref[pl.ds(run * RUN, RUN), pl.ds(lane * LANES, LANES)] = weights.astype(dtype)
+    def kernel(
+        ids_ref: Ref, part_ref: Ref, word_refs: Mapping[str, Ref], _: Ref, w_ref: Ref
+    ) -> None:
+        j, matrix, i, thread = map(pl.program_id, (0, 1, 2, 4))
+        run, lane = lax.div(thread, subgroup_size), lax.rem(thread, subgroup_size)
+        number = lax.min(lax.max(part_ref[0], 0), pl.cdiv(*extent) - 1)
+        place = number * (chunk.columns // RUN * cuts_columns) + i * together + run
+        row = number * (chunk.rows * (not cuts_columns)) + j * block_n + lane * LANES
+
+        @pl.when(ids_ref[matrix] >= 0)
+        def decode() -> None:
+            refs = {name: ref.at[lax.max(ids_ref[matrix], 0)] for name, ref in word_refs.items()}
+            weights = FloatMicrokernel(format).decode(
+                load_block(format, refs, row, LANES, lax.div(place, runs))
+            )
+            weights = lax.dynamic_slice_in_dim(
+                weights, lax.rem(place, runs) * RUN, RUN, allow_negative_indices=False
+            )
+            w_ref[pl.ds(run * RUN, RUN), pl.ds(lane * LANES, LANES)] = weights.astype(dtype)
 
     programs = chunk.rows // block_n, chunk.matrices, chunk.columns // RUN // together
     return launch(
         kernel,
         jax.ShapeDtypeStruct(chunk, dtype),
-        grid=(*programs, 1, together, subgroup_size),
+        grid=(*programs, 1, together * subgroup_size),
         out_specs=pl.BlockSpec((None, together * RUN, block_n), lambda j, g, i, *_: (g, i, j)),
-    )(ids, corner, words)
+        input_output_aliases={} if before is None else {2 + len(words): 0},
+    )(ids, part, words, before)
 
 
 def first_quad(format: Format, launch: Launch, words: Words) -> jax.Array:
@@ -76,4 +89,4 @@ def first_quad(format: Format, launch: Launch, words: Words) -> jax.Array:
         w_ref[...] = FloatMicrokernel(format).decode(load_block(format, word_refs, 0, 1, 0))[:QUAD]
 
     result = jax.ShapeDtypeStruct((QUAD, 1), jnp.float32)
-    return launch(kernel, result, grid=(1,) * (1 + THREAD_AXES))(words)
+    return launch(kernel, result, grid=(1,) * (1 + PROGRAM_AXES))(words)

@@ -1,16 +1,16 @@
-"""The dequant-GEMM, in Pallas, for any format, any microkernel and any device.
+"""The dequant-GEMM, in Pallas, for any format and any microkernel.
 
 A lane owns a weight row. A few rows of x times a subgroup of weight rows make a tile of
 accumulators in registers. If x has only one such tile, weights are decoded straight into the
 product. Otherwise each panel of them is decoded once, into scratch memory, for all the tiles.
 
-A CPU goes through a program's tiles in a loop. On a GPU, each has its own thread.
+A program goes through its tiles in a loop. In `gemm_simt.py`, each has a thread of its own.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,21 +27,6 @@ Ref = Any
 Launch = Callable[..., Callable[..., Any]]  # Has the signature of `pl.pallas_call`.
 
 
-THREAD_AXES = 3  # The last axes of a grid that has threads count those within a program.
-
-
-class Threads(NamedTuple):
-    """How a program's tiles of accumulators are dealt out to its threads.
-
-    Attributes:
-      group_lanes: threads that work on one tile, each keeping some of its rows of x.
-      spacing: between their numbers.
-    """
-
-    group_lanes: int = 1
-    spacing: int = 1
-
-
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """Sizes that divide a problem.
@@ -50,10 +35,7 @@ class Tiling:
       tile_m, lanes: the rows of x and of w in a tile of accumulators.
       tiles_m, subgroups: how many of those one program takes.
       programs_m: programs along x. x is padded to fill them.
-      depth: blocks in a panel; with threads, in one iteration of their loop.
-      splits: programs along K, each with a result of its own.
-      threads: None if a program is one thread. With them, `tiles_m` is 1, and the last programs
-        may reach past an edge of w. There they read its last weights again, and x is zero.
+      depth: blocks in a panel.
       features: of the device that they are for.
     """
 
@@ -63,8 +45,6 @@ class Tiling:
     subgroups: int
     programs_m: int
     depth: int
-    splits: int = 1
-    threads: Threads | None = None
     features: Features = NO_FEATURES
 
     @property
@@ -78,10 +58,6 @@ class Tiling:
     @property
     def padded_m(self) -> int:
         return self.programs_m * self.block_m
-
-    def blocks_of(self, problem: Problem) -> int:
-        """Blocks along K in one program."""
-        return pl.cdiv(problem.blocks, self.splits)
 
 
 def scratch(shape: tuple[int, ...], dtype: Any = jnp.float32) -> Any:
@@ -152,15 +128,6 @@ def prepare_by_kernel(
     return jax.tree.unflatten(structure, call(x))
 
 
-def prepare_by_xla(problem: Problem, tiling: Tiling, microkernel: Microkernel, x: jax.Array) -> Any:
-    """`prepare_by_kernel` in plain JAX, which XLA fuses with whatever has made x. It pads x."""
-    size, count = problem.format.block_size, tiling.splits * tiling.blocks_of(problem)
-    padding = (0, 0), (0, tiling.padded_m - problem.m), (0, count * size - problem.k)
-    x = jnp.pad(x.astype(jnp.float32), padding)
-    blocks = x.reshape(problem.groups, -1, tiling.tile_m, count, size)
-    return jax.vmap(jax.vmap(jax.vmap(microkernel.prepare, in_axes=1)))(blocks)
-
-
 def forward(
     problem: Problem,
     tiling: Tiling,
@@ -172,86 +139,61 @@ def forward(
 ) -> jax.Array:
     """`Problem`'s product, of x as it was prepared. No ids stand for the first matrix.
 
-    The result is `[groups * splits, padded_m, n or more]`.
+    The result is `[groups, padded_m, n or more]`.
     """
     format, t = problem.format, tiling
     programs_n = pl.cdiv(problem.n, t.block_n)
 
     def kernel(word_refs: Mapping[str, Ref], x_refs: Any, ids_ref: Ref, y_ref: Ref) -> None:
-        group, split = lax.div(pl.program_id(0), t.splits), lax.rem(pl.program_id(0), t.splits)
-        first_row, first_block = pl.program_id(2) * t.block_n, split * t.blocks_of(problem)
-        matrix = jnp.int32(0) if ids_ref is None else ids_ref[group]
+        first_row = pl.program_id(2) * t.block_n
+        matrix = jnp.int32(0) if ids_ref is None else ids_ref[pl.program_id(0)]
 
         def weights(subgroup: jax.Array, block: jax.Array) -> Any:
             chosen = lax.max(matrix, jnp.int32(0))
             refs = {name: ref.at[chosen] for name, ref in word_refs.items()}
             row = first_row + subgroup * t.lanes
-            return microkernel.decode(load_block(format, refs, row, t.lanes, first_block + block))
+            return microkernel.decode(load_block(format, refs, row, t.lanes, block))
 
         def inputs(tile: jax.Array | int, block: jax.Array) -> Any:
-            return jax.tree.map(lambda ref: ref[tile, first_block + block], x_refs)
+            return jax.tree.map(lambda ref: ref[tile, block], x_refs)
 
-        def write(tile: jax.Array, subgroup: jax.Array, acc: jax.Array) -> None:
+        def write(tile: jax.Array | int, subgroup: jax.Array, acc: jax.Array) -> None:
             y_ref[pl.ds(tile * t.tile_m, t.tile_m), pl.ds(subgroup * t.lanes, t.lanes)] = acc
 
-        operands = problem, t, microkernel, inputs, weights
-        in_place = functools.partial(_decode_in_place, *operands, y_ref)
-        if t.threads:
-            outer, share, inner = (pl.program_id(3 + axis) for axis in range(THREAD_AXES))
-            multiply = functools.partial(in_place, outer * t.threads.spacing + inner, share)
-        elif t.tiles_m == 1:
-            multiply = functools.partial(pl.loop(0, t.subgroups), in_place)
+        def decode_in_place(subgroup: jax.Array) -> None:
+            def add_block(block: jax.Array, acc: jax.Array) -> jax.Array:
+                return microkernel.accumulate(acc, inputs(0, block), weights(subgroup, block))
+
+            zeros = jnp.zeros((t.tile_m, t.lanes), jnp.float32)
+            write(0, subgroup, lax.fori_loop(0, problem.blocks, add_block, zeros))
+
+        if t.tiles_m == 1:
+            multiply = functools.partial(pl.loop(0, t.subgroups), decode_in_place)
         else:
-            multiply = functools.partial(decode_by_panels, *operands, write, t.tiles_m, t.tiles_m)
+            operands = problem, t, microkernel, inputs, weights, write
+            multiply = functools.partial(decode_by_panels, *operands, t.tiles_m, t.tiles_m)
         pl.when(matrix >= 0)(multiply)
 
     def x_spec(array: jax.Array) -> pl.BlockSpec:
         block = (None, t.tiles_m, *array.shape[2:])
-        return pl.BlockSpec(
-            block, lambda g, i, *_: (lax.div(g, t.splits), i, *(0 for _ in block[2:]))
-        )
+        return pl.BlockSpec(block, lambda g, i, j: (g, i, *(0 for _ in block[2:])))
 
-    shape = problem.groups * t.splits, t.padded_m, programs_n * t.block_n
-    threads = (t.subgroups // t.threads.spacing, *t.threads) if t.threads else ()
+    shape = problem.groups, t.padded_m, programs_n * t.block_n
     return launch(
         kernel,
         jax.ShapeDtypeStruct(shape, jnp.float32),
-        grid=(problem.groups * t.splits, t.programs_m, programs_n, *threads),
+        grid=(problem.groups, t.programs_m, programs_n),
         in_specs=[
             dict.fromkeys(words, pl.BlockSpec()),
             jax.tree.map(x_spec, activations),
             None if ids is None else pl.BlockSpec(),
         ],
-        out_specs=pl.BlockSpec((None, t.block_m, t.block_n), lambda g, i, j, *_: (g, i, j)),
+        out_specs=pl.BlockSpec((None, t.block_m, t.block_n), lambda g, i, j: (g, i, j)),
     )(words, activations, ids)
 
 
 # (tile of x or subgroup of w, block) -> a microkernel's operand
 Reader = Callable[[Any, jax.Array], Any]
-
-
-def _decode_in_place(
-    problem: Problem,
-    t: Tiling,
-    microkernel: Microkernel,
-    inputs: Reader,
-    weights: Reader,
-    y_ref: Ref,
-    subgroup: jax.Array,
-    share: jax.Array | int = 0,
-) -> None:
-    """One tile of accumulators, or in a lane group, the rows that lane `share` keeps."""
-    kept = t.tile_m // t.threads.group_lanes if t.threads else t.tile_m
-    accumulate: Any = microkernel.accumulate
-    if kept < t.tile_m:
-        accumulate = functools.partial(accumulate, share=share)
-    y_ref[pl.ds(share * kept, kept), pl.ds(subgroup * t.lanes, t.lanes)] = lax.fori_loop(
-        0,
-        t.blocks_of(problem),
-        lambda block, acc: accumulate(acc, inputs(0, block), weights(subgroup, block)),
-        jnp.zeros((kept, t.lanes), jnp.float32),
-        unroll=t.depth if t.threads else 1,
-    )
 
 
 def decode_by_panels(

@@ -159,16 +159,19 @@ def lookup_floats(table: Sequence[float], words: jax.Array) -> jax.Array:
     return lookup_floats_p.bind(words, table=Table(values.tobytes(), values.dtype))
 
 
-def plain_float8_bytes(words: jax.Array) -> jax.Array:
-    return float8_e4m3(_each_byte(words)) * FLOAT8_UNIT
+def plain_float8_bytes(words: jax.Array, *, unit: float) -> jax.Array:
+    return float8_e4m3(_each_byte(words)) * unit
 
 
 float8_bytes_p = define("qjax_float8_bytes", plain_float8_bytes, _for_each_byte(np.float32))
 
 
-def float8_bytes(words: jax.Array) -> jax.Array:
-    """The bytes of `[..., rows]` read as E4M3, times `FLOAT8_UNIT`, as `[..., 4, rows]`."""
-    return float8_bytes_p.bind(words)
+def float8_bytes(words: jax.Array, unit: float = 1) -> jax.Array:
+    """The bytes of `[..., rows]` read as E4M3, times `unit`, as `[..., 4, rows]`.
+
+    On a CPU, `FLOAT8_UNIT` costs the least.
+    """
+    return float8_bytes_p.bind(words, unit=unit)
 
 
 unrolled_p = define("qjax_unrolled", lambda x: x, lambda x: x)
@@ -259,17 +262,24 @@ def over_groups(term: jax.Array, dots: jax.Array) -> jax.Array:
     return (dots * term[jnp.newaxis]).sum(1)
 
 
-def _plain_matrix_dot(*operands: jax.Array, structure: Any) -> jax.Array:
-    acc, pairs, x, share, (offsets, sums, scales) = structure.unflatten(operands)
+def factor_of_sums(bias: int) -> int:
+    """What `matrix_dot`'s sums are multiplied by, so that a dot can start from them."""
+    return -bias or 1
+
+
+def _plain_matrix_dot(*operands: jax.Array, structure: Any, bias: int) -> jax.Array:
+    acc, pairs, x, first_row, share, (sums, scales) = structure.unflatten(operands)
 
     def floats(words: jax.Array) -> jax.Array:
         return lax.bitcast_convert_type(jnp.stack([words << 16, words & ~0xFFFF]), jnp.float32)
 
     einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-    x = lax.dynamic_slice_in_dim(x, share * len(acc), len(acc))
-    dots = 0 if offsets is None else lax.expand_dims(offsets, [2])
+    rows = first_row + share * len(acc) + jnp.arange(len(acc), dtype=jnp.int32)
+    x = floats(x.at[rows].get(mode="clip"))
+    sums = x.sum((0, 3, 4, 5)) if sums is None else sums / factor_of_sums(bias)
+    dots = lax.expand_dims(sums * -bias, [2]) if bias else 0
     for number, words in enumerate(pairs):
-        dots += einsum("hmgsq,hgsql->mgl", floats(x[..., number % 2]), floats(words))
+        dots += einsum("hmgsq,hgsql->mgl", x[..., number % 2], floats(words))
     return scales.apply(dots, ones=sums, onto=acc, times=over_groups)
 
 
@@ -277,31 +287,39 @@ matrix_dot_p = define("qjax_matrix_dot", _plain_matrix_dot, lambda acc, *_, **__
 
 
 class GroupTerms(NamedTuple):
-    """Each group of a `matrix_dot` gives `scales.apply(offset + levels . x, ones=sum)`.
+    """Each group of a `matrix_dot` gives `scales.apply((levels - bias) . x, ones=sum(x))`.
 
     Attributes:
-      offsets, sums: `[kept, groups]`.
+      sums: `[kept, groups]`, times `factor_of_sums`. If None, the tensor core makes them.
       scales: `[groups, rows]`.
     """
 
-    offsets: Any
     sums: Any
     scales: Scales
 
 
 def matrix_dot(
-    acc: jax.Array, pairs: Sequence[jax.Array], x: jax.Array, share: Any, terms: GroupTerms
+    acc: jax.Array,
+    pairs: Sequence[jax.Array],
+    x: jax.Array,
+    first_row: jax.Array,
+    share: Any,
+    terms: GroupTerms,
+    *,
+    bias: int,
 ) -> jax.Array:
     """Adds to float32 `acc`, `[kept, rows]`, what `GroupTerms` defines for each group.
 
-    The threads of a subgroup do this together, so they must all have the same x.
+    The threads of a subgroup do this together. Those with the same place in their lane groups must
+    have the same x, and so must all if there are several lanes.
 
     Args:
       pairs: the bfloat16 levels, two to a word, each `[groups, lanes, quads, rows]`: the first
         and the second pair of each quad. With more such twos, a level is the sum of its parts.
-      x: the same of x, `[m, groups, lanes, quads, 2]`. With one lane, the last row is zeros.
-      share: which `kept` rows of x this thread wants: its place among the neighbours that have
-        the same weights, each of which evaluates only its own part of `pairs`.
+      x: the same of x, `[m, groups, lanes, quads, 2]`. Rows past its end are its last again.
+      share: which `kept` rows of x this thread wants, counted from `first_row`: its place among
+        the neighbours that have the same weights, each of which evaluates only its part of `pairs`.
     """
-    operands, structure = jax.tree.flatten((acc, pairs, x, jnp.asarray(share, jnp.int32), terms))
-    return matrix_dot_p.bind(*operands, structure=structure)
+    share = jnp.asarray(share, jnp.int32)
+    operands, structure = jax.tree.flatten((acc, pairs, x, first_row, share, terms))
+    return matrix_dot_p.bind(*operands, structure=structure, bias=bias)

@@ -86,9 +86,10 @@ def in_padded_groups(
     x: jax.Array,
     ids: jax.Array,
     transposed: bool = False,
+    size: int | None = None,
 ) -> jax.Array:
     """`Routing`'s product, by a `multiply` of copies `[groups, size, k]` and the groups' ids."""
-    routes = sort_into_groups(ids, routing, routing.group_size(len(ids)))
+    routes = sort_into_groups(ids, routing, size or routing.group_size(len(ids)))
     # Padding reads no row, or whatever it is multiplied by would reach that row's gradient.
     is_row = lax.broadcasted_iota(jnp.int32, routes.sources.shape, 1) < routes.left[:, None]
     sources = jnp.where(is_row, routes.sources // (1 if transposed else routing.uses), len(x))

@@ -2,7 +2,7 @@
 
 from qjax.pallas.microkernels import NO_FEATURES, Features, Microkernel
 from qjax.pallas.microkernels.floats import FloatMicrokernel, LevelMicrokernel
-from qjax.pallas.microkernels.int8 import Int8Microkernel
+from qjax.pallas.microkernels.int8 import Int8Microkernel, SimtInt8Microkernel
 from qjax.pallas.microkernels.tensor_core import TensorCoreMicrokernel
 from qjax.pallas.microkernels.zero_point import ZeroPointMicrokernel
 from qjax.pallas.problem import Problem
@@ -10,6 +10,7 @@ from qjax.pallas.problem import Problem
 MICROKERNELS: tuple[type[Microkernel], ...] = (  # The fastest first.
     TensorCoreMicrokernel,
     ZeroPointMicrokernel,
+    SimtInt8Microkernel,
     Int8Microkernel,
     LevelMicrokernel,
     FloatMicrokernel,

@@ -206,6 +206,7 @@ class Buffer:
       stream: if accesses are to prefetch.
       piece: if the memory never changes, the most bytes that loads of its words fetch together.
         It divides the allocation's size and alignment.
+      looks_ahead: such a load in a loop prefetches the piece of the next iteration.
     """
 
     ctx: Context
@@ -216,6 +217,7 @@ class Buffer:
     offset: Index = 0
     stream: Stream | None = None
     piece: int = 0
+    looks_ahead: bool = False
 
     @classmethod
     def allocate(cls, ctx: Context, shape: Shape, dtype: DType) -> "Buffer":
@@ -250,10 +252,22 @@ class Buffer:
         if piece < 4 or fixed % 4 + size > 4:
             return None
         start = self._address(varying + (fixed - fixed % piece))
+        self._look_ahead(start, varying)
         name = b.pure(f"load <{piece // 4} x i32>, {b.typed(start)}, align {piece}")
         words = Vector(name, "i32", piece // 4)
         word = b.binary("lshr", b.shuffle(words, [fixed % piece // 4]), 8 * (fixed % 4))
         return numbers.resize_integer(b, word, f"i{8 * size}", signed=False)
+
+    def _look_ahead(self, pointer: str, offset: Index) -> None:
+        b, call = self.ctx.builder, self.ctx.target.prefetch
+        if not (call and self.looks_ahead and b.loops):
+            return
+        counter, stop = b.loops[-1]
+        if stride := indices.factor_of(offset, counter):
+            goes_on = b.pure(f"icmp ne i64 {b.pure(f'add i64 {counter}, 1')}, {stop}")
+            b.once(
+                f"call {call.format(wanted=goes_on, pointer=b.typed(b.offset(pointer, stride)))}"
+            )
 
     def _prefetch(self, offset: Index) -> None:
         b, (varying, fixed) = self.ctx.builder, indices.split_constant(offset)

@@ -1,5 +1,6 @@
 """Rules that turn each byte of a word into a float, a whole register of bytes at a time."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -69,12 +70,24 @@ def _lookup_floats(site: Site, words: Array, *, table: primitives.Table) -> Arra
     return _by_place(site, words, floats)
 
 
+def _converted(b: Builder, unit: float, codes: Vector, place: int) -> Vector:
+    """One of a word's four bytes, by an instruction that converts two."""
+    assert b.target.float8_pair
+    call, element = b.target.float8_pair
+    word, half = b.as_integers(codes, 32), b.shuffle(b.as_integers(codes, 16), [place // 2])
+    two = b.instruction(call, word=b.scalar(word), upper=place // 2, half=b.scalar(half))
+    value = b.shuffle(Vector(two, element, 2), [place % 2])
+    return b.binary("fmul", value if element == "float" else b.cast("fpext", value, "float"), unit)
+
+
 @rule(primitives.float8_bytes_p)
-def _float8_bytes(site: Site, words: Array) -> Array:
+def _float8_bytes(site: Site, words: Array, *, unit: float) -> Array:
     """As `field.float8_e4m3` does it, but on bytes until they are float16s."""
     b, target = site.builder, site.target
-    if not (target.byte_lookup and target.converts_float16):
-        return inline(site.ctx, primitives.plain_float8_bytes, words)
+    if target.float8_pair:
+        return _by_place(site, words, functools.partial(_converted, b, unit))
+    if not (target.byte_lookup and target.converts_float16 and unit == primitives.FLOAT8_UNIT):
+        return inline(site.ctx, lambda a: primitives.plain_float8_bytes(a, unit=unit), words)
     rows = target.lanes
 
     def floats(codes: Vector, place: int) -> Vector:

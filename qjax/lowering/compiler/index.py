@@ -73,6 +73,12 @@ def common_factor(index: Index) -> int:
     return math.gcd(index.constant, *(factor for _, factor in index.terms))
 
 
+def factor_of(index: Index, name: str) -> int:
+    """By how much the index grows with the unknown of that name."""
+    terms = () if isinstance(index, int) else index.terms
+    return sum(factor for term, factor in terms if term.name == name)
+
+
 def weighted_sum(indices: Sequence[Index], factors: Sequence[int]) -> Index:
     total: Index = 0
     for index, factor in zip(indices, factors, strict=True):

@@ -89,6 +89,7 @@ class Builder:
         self.arena_bytes = 0
         # What has been computed already, in the scopes that dominate the present one.
         self.known: collections.ChainMap[Hashable, Any] = collections.ChainMap()
+        self.loops: list[tuple[str, int | str]] = []  # The counter and the end of each open one.
         self._spaces: dict[str, int] = {}
         self._entry: list[str] = []
         self._lines: list[str] = []
@@ -108,6 +109,12 @@ class Builder:
 
     def statement(self, text: str) -> None:
         self._lines.append(text)
+
+    def once(self, text: str) -> None:
+        """A statement that need not be repeated."""
+        if text not in self.known:
+            self.known[text] = True
+            self.statement(text)
 
     def ordered(self, text: str) -> str:
         """An instruction whose result depends on when it runs."""
@@ -263,7 +270,9 @@ class Builder:
         head = self.loop_head()
         counter = self.ordered(f"phi i64 [{start}, %{before}], [%{last}.next, %{last}]")
         self.known = self.known.new_child()
+        self.loops.append((counter, stop))
         yield counter
+        self.loops.pop()
         self.known = self.known.parents
         self.statement(f"br label %{last}\n{last}:\n%{last}.next = add nuw nsw i64 {counter}, 1")
         done = self.ordered(f"icmp eq i64 %{last}.next, {stop}")

@@ -35,12 +35,17 @@ def _permute_bytes(site: Site, low: Array, high: Array, *, order: Sequence[int])
     )
 
 
+def hidden(b: Builder, word: Vector, copy: int = 1) -> Vector:
+    """A constant that the assembler keeps in a register, with another for each `copy`."""
+    if not (call := b.target.hidden_zero):
+        return word
+    zero = b.binary("mul", b.assemble([b.instruction(call)], "i32"), copy)
+    return b.binary("add", b.broadcast(zero, word.width), word)
+
+
 def _among_eight(b: Builder, table: np.ndarray, selectors: Vector) -> Vector:
-    assert b.target.permute
     low, high = (like(selectors, word) for word in table.astype(np.uint8).view("<i4"))
-    if call := b.target.permute.hidden_zero:
-        low = b.binary("add", b.broadcast(b.assemble([b.instruction(call)], "i32"), low.width), low)
-    return _permute(b, low, high, selectors)
+    return _permute(b, hidden(b, low), high, selectors)
 
 
 def _among_sixteen(b: Builder, table: np.ndarray, codes: Vector, shift: Vector | int = 0) -> Vector:

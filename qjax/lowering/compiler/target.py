@@ -12,6 +12,7 @@ class AddressSpaces(NamedTuple):
     operands: int = 0
     tables: int = 0
     stack: int = 0
+    shared: int = 0
 
 
 class Permute(NamedTuple):
@@ -20,34 +21,45 @@ class Permute(NamedTuple):
     Attributes:
       selector_bits: the bits of `{selectors}` that each pick takes. With 4, a selector's top bit
         asks for the picked byte's sign instead, in all eight bits.
-      hidden_zero: a call that gives 0, unknown to the assembler. Added to a table's word, it keeps
-        that in a register. As a constant, the word would be copied into one before every use.
     """
 
     call: str
     selector_bits: int
-    hidden_zero: str | None = None
+
+
+class Float8Pair(NamedTuple):
+    """An instruction that converts two E4M3 bytes to a vector of two `element`s.
+
+    It takes the i16 `{half}`, or else the i32 `{word}` and whether they are its `{upper}` half.
+    """
+
+    call: str
+    element: str
 
 
 class TensorCore(NamedTuple):
     """An instruction by which a subgroup multiplies bfloat16 matrices, 16 terms to a sum.
 
-    A lane group of four brings one row of x and some rows of w, of which each lane holds a quad as
-    two words. It accumulates the group's rows of w with a quarter of all the groups' rows of x.
+    A lane group brings one row of x and some rows of w, of which each lane holds its part, two
+    terms to a word. A lane accumulates its group's rows of w with its part of all the rows of x.
 
     Attributes:
       call: takes the words `{x[0][i]}` and `{w[row][i]}`, and the floats `{acc[row][row of x]}`,
         which are the accumulators, and returns the new ones in that order.
       takes_vectors: `{x}`, `{w}` and `{acc}` are each one vector instead, and so is the result.
       x_rows, w_rows: the rows that a lane has accumulators for.
-      spacing: between the lanes of a lane group.
+      group_lanes, spacing: how many lanes a lane group has, and the distance between them.
+      replicated: each of them brings all 16 terms, and their rows of x take turns.
     """
 
     call: str
+    subgroup_size: int
     x_rows: int
     w_rows: int
+    group_lanes: int
     spacing: int
     takes_vectors: bool = False
+    replicated: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,6 +91,9 @@ class Target:
     These spell out a call on scalars, with its operands in braces:
       word_dot: like `quad_dot`, for the words `{acc}`, `{codes}` and `{x}`.
       signed_codes: either of those two reads the codes as signed too.
+      hidden_zero: gives 0, unknown to the assembler. Added to a constant, it keeps that in a
+        register, into which it would otherwise be copied before every use.
+      prefetch: fetches `{pointer}` into the second cache, if the i1 `{wanted}` holds.
     """
 
     name: str
@@ -103,6 +118,9 @@ class Target:
     narrow_two: str | None = None
     word_dot: str | None = None
     signed_codes: bool = False
+    hidden_zero: str | None = None
+    prefetch: str | None = None
     permute: Permute | None = None
+    float8_pair: Float8Pair | None = None
     tensor_core: TensorCore | None = None
     mmas: tuple[Mma, ...] = ()

@@ -70,7 +70,8 @@ def unsupported_reason(problem: Problem, device: Device) -> str | None:
 def plan(problem: Problem, device: Device, config: Config) -> Plan:
     config = configure(problem, device, config)
     run = _launched if device.local is None else _checked_and_launched
-    return Plan("gpu", config, functools.partial(run, problem, device, config))
+    multiply = functools.partial(run, problem, device, config)
+    return Plan("gpu", config, multiply, product.routed(problem, config, multiply))
 
 
 def configure(problem: Problem, device: Device, config: Config) -> Config:

@@ -18,7 +18,7 @@ def compiled(kernel: Kernel) -> Compiled:
 def launch(kernel: Compiled, *operands: jax.Array) -> jax.Array:
     sizes = {"grid_x": kernel.programs, "block_x": kernel.threads, "shared_mem_bytes": 0}
     sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
-    return jax.ffi.ffi_call(PTX_CALL, kernel.result)(
+    return jax.ffi.ffi_call(PTX_CALL, kernel.result, input_output_aliases=dict(kernel.aliases))(
         *operands,
         name=kernel.name,
         kernel_type="ptx",

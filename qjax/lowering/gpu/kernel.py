@@ -1,4 +1,7 @@
-"""A `pallas_call` as a GPU kernel, in which the last axes of the grid are a program's threads."""
+"""A `pallas_call` as a GPU kernel, whose grid ends in a program's phases and its threads.
+
+Its scratch memory is shared memory.
+"""
 
 import dataclasses
 import functools
@@ -14,13 +17,13 @@ from jax.experimental import pallas as pl
 from qjax._compat.jaxprs import in_plain_primitives
 from qjax._compat.kernels import PallasCall, read_pallas_call
 from qjax.lowering.compiler import index as indices
-from qjax.lowering.compiler.arrays import Context, Position
+from qjax.lowering.compiler.arrays import Buffer, Context, Position, row_major_strides
 from qjax.lowering.compiler.blocks import block_of
 from qjax.lowering.compiler.ir import Builder, Module
 from qjax.lowering.compiler.machine import Machine
 from qjax.lowering.compiler.rules import evaluate
 from qjax.lowering.gpu.targets import Card
-from qjax.pallas.gemm import THREAD_AXES
+from qjax.pallas.gemm_simt import PROGRAM_AXES
 from qjax.pallas.problem import Config, given
 
 _MOST_THREADS = 2**32 - 1  # In one launch.
@@ -36,9 +39,10 @@ class Kernel:
     programs: int
     threads: int
     result: jax.ShapeDtypeStruct
+    aliases: tuple[tuple[int, int], ...]
 
     def with_code(self, code: Any) -> "Compiled":
-        return Compiled(self.name, code, self.programs, self.threads, self.result)
+        return Compiled(self.name, code, self.programs, self.threads, self.result, self.aliases)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,32 +54,49 @@ class Compiled:
     programs: int
     threads: int
     result: jax.ShapeDtypeStruct
+    aliases: tuple[tuple[int, int], ...]
 
 
-def _place(b: Builder, call: str, sizes: Sequence[int]) -> tuple[indices.Index, Position]:
-    """The number that `call` gives, and its position in `sizes`."""
-    name, count = b.instruction(call), math.prod(sizes)
-    number = indices.unknown(b.pure(f"zext i32 {name} to i64"), 0, count - 1)
-    return number, indices.unravel(b, number, sizes)
+def _place(b: Builder, call: str, sizes: Sequence[int]) -> Position:
+    """The position in `sizes` of the number that `call` gives."""
+    number = b.pure(f"zext i32 {b.instruction(call)} to i64")
+    return indices.unravel(b, indices.unknown(number, 0, math.prod(sizes) - 1), sizes)
 
 
-def _emit(label: str, call: PallasCall, card: Card, config: Config) -> Kernel:
+def _shared(ctx: Context, name: str, type: Any) -> Buffer:
+    space, size = ctx.target.spaces.shared, math.prod(type.shape) * type.dtype.itemsize
+    contents = f"[{size} x i8] undef, align {ctx.target.alignment}"
+    ctx.builder.module.add(f"{name} = internal addrspace({space}) global {contents}")
+    pointer = ctx.builder.placed(name, space)
+    return Buffer(ctx, pointer, type.shape, type.dtype, row_major_strides(type.shape))
+
+
+def _attributes(card: Card, config: Config, threads: int) -> str:
+    attributes = card.vendor.attributes.format(threads=threads)
+    if not (config.num_warps and config.num_stages):
+        return attributes
+    warps = card.warps_with(config.num_stages)
+    sizes = {"threads": threads, "programs": warps // config.num_warps, "warps": warps // 4}
+    return f"{attributes} {card.vendor.occupancy.format(**sizes)}"
+
+
+def _emit(label: str, call: PallasCall, card: Card, config: Config, streams: int) -> Kernel:
     subgroup_size = given(config)["subgroup_size"]
     vendor, module = card.vendor, Module(card.target)
-    programs, threads = call.grid[:-THREAD_AXES], call.grid[-THREAD_AXES:]
-    if math.prod(call.grid) > _MOST_THREADS:
+    programs, (phases, threads) = call.grid[:-PROGRAM_AXES], call.grid[-PROGRAM_AXES:]
+    if (total := math.prod(programs) * threads) > _MOST_THREADS:
         raise ValueError(
-            f"This product takes {math.prod(call.grid)} threads, more than a GPU can start at "
-            "once. Multiply x in parts."
+            f"This product takes {total} threads, more than a GPU can start at once. Multiply x "
+            "in parts."
         )
     b = Builder(module)
     # The first axis counts fastest, so that programs that read the same weights run together.
-    _, program = _place(b, vendor.program_id, programs[::-1])
-    number, thread = _place(b, vendor.thread_id, threads)
-    lane = indices.divide(b, number, subgroup_size)[1]
-    ctx = Context(b, unroll=2**31, program_ids=(*program[::-1], *thread), lane=lane)
+    program = _place(b, vendor.program_id, programs[::-1])[::-1]
+    (thread,) = _place(b, vendor.thread_id, [threads])
+    lane = indices.divide(b, thread, subgroup_size)[1]
+    ctx = Context(b, unroll=2**31, program_ids=(*program, 0, thread), lane=lane)
 
-    space, parameters, blocks = card.target.spaces.operands, [], []
+    space, parameters, refs = card.target.spaces.operands, [], []
     for place, operand in enumerate((*call.inputs, *call.outputs)):
         access = "readonly" if place < len(call.inputs) else "writeonly"
         alignment = card.target.alignment
@@ -83,19 +104,23 @@ def _emit(label: str, call: PallasCall, card: Card, config: Config) -> Kernel:
         block = block_of(ctx, operand, b.placed(f"%p{place}", space))
         if access == "readonly":
             size = operand.type.size * operand.type.dtype.itemsize
-            block = dataclasses.replace(block, piece=math.gcd(alignment, size))
-        blocks.append(block)
-    evaluate(ctx, call.body, blocks)
+            piece = math.gcd(alignment, size)
+            block = dataclasses.replace(block, piece=piece, looks_ahead=place < streams)
+        refs.append(block)
+    refs += [_shared(ctx, f"@shared{number}", type) for number, type in enumerate(call.scratch)]
+    for phase in range(phases):
+        if phase:
+            b.statement(vendor.barrier)
+        evaluate(dataclasses.replace(ctx, program_ids=(*program, phase, thread)), call.body, refs)
 
     # Whoever caches kernels by their names must not take one for another.
     digest = hashlib.sha256(f"{card} {config} {call.grid} {module} {b}".encode()).hexdigest()
     name = f"{re.sub(r'[^0-9a-z]', '_', label)}_{digest[:16]}"
-    attributes = f"{vendor.attributes} {vendor.early_loads if (config.num_stages or 1) > 1 else ''}"
-    attributes = attributes.format(threads=math.prod(threads))
+    attributes = _attributes(card, config, threads)
     b.finish(f"define {vendor.convention} void @{name}({', '.join(parameters)}) {attributes}")
     (output,) = call.outputs
     ir, machine = f"{module}\n{vendor.preamble}\n", card.machine(subgroup_size)
-    return Kernel(name, ir, machine, math.prod(programs), math.prod(threads), output.type)
+    return Kernel(name, ir, machine, math.prod(programs), threads, output.type, call.aliases)
 
 
 def kernel_of(
@@ -106,10 +131,13 @@ def kernel_of(
     static: tuple[Any, ...],
     operands: tuple[Any, ...],
 ) -> Kernel:
-    """The kernel of `function(*static, launch, *operands)`, which launches one on their leaves."""
+    """The kernel of `function(*static, launch, *operands)`, which launches one on their leaves.
+
+    The first operand is read once, from memory and not a cache, so loops prefetch it.
+    """
     with jax.enable_x64(False):
         traced = jax.make_jaxpr(functools.partial(function, *static, pl.pallas_call))(*operands)
         traced = in_plain_primitives(traced)
     (equation,) = traced.eqns
     assert equation.invars == traced.jaxpr.invars
-    return _emit(label, read_pallas_call(equation), card, config)
+    return _emit(label, read_pallas_call(equation), card, config, len(jax.tree.leaves(operands[0])))

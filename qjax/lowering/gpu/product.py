@@ -10,12 +10,12 @@ from qjax.formats.qarray.layout import Words
 from qjax.lowering import algorithms
 from qjax.lowering.gpu import chunks, tiles
 from qjax.lowering.gpu.targets import Card
-from qjax.lowering.operands import (
-    operand_dtype,
-)
+from qjax.lowering.operands import operand_dtype
 from qjax.lowering.profiling import product_name
-from qjax.pallas import dequantize, gemm
+from qjax.pallas import dequantize, gemm_simt
+from qjax.pallas.microkernels.tensor_core import FEW_ROWS, MOST_ROWS
 from qjax.pallas.problem import Activations, Config, Problem, given
+from qjax.pallas.routing import Routing, in_padded_groups
 
 # Passes over the packed weights that take about as long as writing them decoded and reading that.
 _PASSES_WITH_TENSOR_CORES, _PASSES = 4, 8
@@ -24,20 +24,20 @@ _PASSES_WITH_TENSOR_CORES, _PASSES = 4, 8
 Call = Callable[[str, Callable[..., jax.Array], tuple[Any, ...], tuple[Any, ...]], jax.Array]
 
 
+def _rows_in_a_pass(problem: Problem, card: Card) -> int:
+    return tiles.most_rows(problem, card, card.subgroup_sizes[0])
+
+
 def _has_many_rows(problem: Problem, card: Card) -> bool:
-    passes = _PASSES_WITH_TENSOR_CORES if tiles.has_tensor_cores(problem, card) else _PASSES
-    return problem.m > passes * tiles.most_rows(problem, card)
-
-
-def _too_small_for_chunks(problem: Problem, card: Card) -> str | None:
-    can_divide = problem.transposed or chunks.can_divide(problem, card.subgroup_sizes[0])
-    return None if can_divide else "one chunk would be the whole matrix, decoded"
+    rows = _rows_in_a_pass(problem, card)
+    passes = _PASSES_WITH_TENSOR_CORES if rows > FEW_ROWS else _PASSES
+    # An expert's rows are padded to whole groups, which wastes up to half of the dense GEMM.
+    return (problem.load // 2 if problem.load else problem.m) > passes * rows
 
 
 ALGORITHMS = (
     algorithms.Simple(
         "dequantize",
-        _too_small_for_chunks,
         is_default=_has_many_rows,
         lacks=("block_m", "block_k", "split_k", "num_warps", "num_stages"),
     ),
@@ -61,7 +61,8 @@ def candidates(problem: Problem, card: Card, cores: int) -> Iterator[Config]:
     else:
         resized = tiles.candidates(problem, card, cores)
     able = algorithms.supported(ALGORITHMS, problem, card)
-    others = [Config(algorithm=a.name) for a in able if problem.m > tiles.most_rows(problem, card)]
+    is_worth_trying = (problem.load or problem.m) > _rows_in_a_pass(problem, card)
+    others = [Config(algorithm=each.name) for each in able if is_worth_trying]
     yield from dict.fromkeys(
         configure(problem, card, cores, c) for c in (default, *others, *resized)
     )
@@ -74,9 +75,28 @@ def variant_of(problem: Problem, card: Card, config: Config) -> tuple[str, Probl
         # With one row, XLA has no dense product to tune.
         backward = dataclasses.replace(problem, m=1, activations=Activations.FLOAT, transposed=True)
         return f"chunks of {operand_dtype(problem)} {subgroups}", backward
-    tile = tiles.tile_for(problem, card, given(config)["block_m"])
-    variant = type(tile.microkernel).__name__ + " with lane groups" * (tile.threads.group_lanes > 1)
+    tile = tiles.tile_for(problem, card, config)
+    variant = type(tile.microkernel).__name__ + " with lane groups" * tile.lane_group.shares_blocks
+    if getattr(tile.microkernel, "sums_first", False):
+        return f"{variant} and sums {subgroups}", dataclasses.replace(problem, m=MOST_ROWS + 1)
     return f"{variant} {subgroups}", dataclasses.replace(problem, m=min(problem.m, tile.rows, 8))
+
+
+def routed(
+    problem: Problem, config: Config, multiply: Callable[..., jax.Array]
+) -> Callable[..., jax.Array] | None:
+    """A plan's `run_routed`, where groups are to be larger than `Routing` would make them."""
+    if not (problem.load and config.algorithm == "dequantize"):
+        return None
+    size = chunks.group_size(problem.load)
+
+    def run_routed(routing: Routing, x: jax.Array, ids: jax.Array, words: Words) -> jax.Array:
+        def groups(x: jax.Array, ids: jax.Array) -> jax.Array:
+            return multiply(x, ids, words)
+
+        return in_padded_groups(groups, routing, x, ids, problem.transposed, size)
+
+    return run_routed
 
 
 def run(
@@ -92,17 +112,24 @@ def run(
     if config.algorithm == "dequantize":
 
         def decode(chunk: dequantize.Chunk, *operands: Any) -> jax.Array:
-            static = format, chunk, operand_dtype(problem), sizes["subgroup_size"]
+            static = (
+                format,
+                chunk,
+                problem.transposed,
+                operand_dtype(problem),
+                sizes["subgroup_size"],
+            )
             label = f"dequantize_{format.name}_n{problem.n}_k{problem.k}"
             return call(label, dequantize.dequantize, static, operands)
 
         return chunks.multiply(problem, config, decode, x, ids, dict(words))
 
-    tile = tiles.tile_for(problem, card, sizes["block_m"])
+    tile = tiles.tile_for(problem, card, config)
     tiling = tiles.tiling_for(problem, tile, config)
-    activations = gemm.prepare_by_xla(problem, tiling, tile.microkernel, x)
+    activations = gemm_simt.prepare(problem, tiling, tile.microkernel, x)
     # Reading an id would hold up the first loads of weights.
     operands = dict(words), activations, ids if problem.matrices * problem.groups > 1 else None
-    y = call(product_name(problem), gemm.forward, (problem, tiling, tile.microkernel), operands)
-    y = y.reshape(problem.groups, tiling.splits, *y.shape[1:])
-    return y[..., : problem.m, : problem.n].sum(axis=1)
+    y = call(
+        product_name(problem), gemm_simt.forward, (problem, tiling, tile.microkernel), operands
+    )
+    return y if tiling.splits == 1 else y.reshape(problem.groups, -1, *y.shape[1:]).sum(1)

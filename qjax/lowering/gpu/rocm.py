@@ -126,4 +126,6 @@ def launch(kernel: Compiled, *operands: jax.Array) -> jax.Array:
     with _lock:
         if kernel.name not in _images and (hip := _hip()):  # Without it, this is only lowered.
             _register(kernel, len(operands) + 1, hip)
-    return jax.ffi.ffi_call(kernel.name, kernel.result)(*operands)
+    return jax.ffi.ffi_call(kernel.name, kernel.result, input_output_aliases=dict(kernel.aliases))(
+        *operands
+    )

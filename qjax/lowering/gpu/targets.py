@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from qjax.lowering.compiler.machine import Machine
-from qjax.lowering.compiler.target import AddressSpaces, Permute, Target, TensorCore
+from qjax.lowering.compiler.target import AddressSpaces, Float8Pair, Permute, Target, TensorCore
 
 
 class Vendor(NamedTuple):
@@ -13,8 +13,10 @@ class Vendor(NamedTuple):
     Attributes:
       convention: a kernel's calling convention.
       attributes: a kernel's, for programs of `{threads}` threads.
-      early_loads: more of them, which let it spend registers on starting its loads early.
+      occupancy: more of them, which leave registers for just so many `{programs}` on a
+        multiprocessor, or `{warps}` on each quarter of it. A thread spends its own on early loads.
       program_id, thread_id: calls that give a thread its place.
+      barrier: lets a program's threads see what the others have stored in shared memory.
       preamble: what each module must say.
       suffix: of a file of assembly.
     """
@@ -22,9 +24,10 @@ class Vendor(NamedTuple):
     triple: str
     convention: str
     attributes: str
-    early_loads: str
+    occupancy: str
     program_id: str
     thread_id: str
+    barrier: str
     preamble: str
     suffix: str
 
@@ -33,9 +36,10 @@ NVIDIA = Vendor(
     triple="nvptx64-nvidia-cuda",
     convention="ptx_kernel",
     attributes="",  # Given a bound on the threads, ptxas spills to fit one more program on a core.
-    early_loads='"nvvm.maxntid"="{threads}" "nvvm.minctasm"="1"',
+    occupancy='"nvvm.maxntid"="{threads}" "nvvm.minctasm"="{programs}"',
     program_id="i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()",
     thread_id="i32 @llvm.nvvm.read.ptx.sreg.tid.x()",
+    barrier="call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)",
     preamble="",
     suffix=".ptx",
 )
@@ -47,9 +51,11 @@ AMD = Vendor(
     # unit's accumulators in ordinary registers.
     attributes='"amdgpu-flat-work-group-size"="{threads},{threads}" "amdgpu-no-implicitarg-ptr" '
     '"amdgpu-agpr-alloc"="0"',
-    early_loads='"amdgpu-waves-per-eu"="1,4"',
+    occupancy='"amdgpu-waves-per-eu"="{warps},4"',
     program_id="i32 @llvm.amdgcn.workgroup.id.x()",
     thread_id="i32 @llvm.amdgcn.workitem.id.x()",
+    barrier='fence syncscope("workgroup") release\ncall void @llvm.amdgcn.s.barrier()\n'
+    'fence syncscope("workgroup") acquire',
     # The version of code objects that even an old ld.lld links.
     preamble='!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 400}',
     suffix=".s",
@@ -60,7 +66,8 @@ _ANY_GPU = Target(
     lanes=1,
     registers=128,
     alignment=16,  # XLA's promise for a parameter.
-    spaces=AddressSpaces(operands=1, tables=1),  # Constant memory would serve one lane at a time.
+    # Constant memory would serve a table to one lane at a time.
+    spaces=AddressSpaces(operands=1, tables=1, shared=3),
     has_stack=False,
     has_math_library=False,
     converts_float16=True,
@@ -71,19 +78,25 @@ AMPERE = dataclasses.replace(
     _ANY_GPU,
     name="NVIDIA",
     word_dot="i32 @llvm.nvvm.idp4a.u.s(i32 {codes}, i32 {x}, i32 {acc})",
-    permute=Permute(
-        "i32 @llvm.nvvm.prmt(i32 {low}, i32 {high}, i32 {selectors})",
-        selector_bits=4,
-        hidden_zero="i32 @llvm.nvvm.read.ptx.sreg.tid.y()",
-    ),
+    hidden_zero="i32 @llvm.nvvm.read.ptx.sreg.tid.y()",
+    # A branch around the intrinsic would keep the loads after it from starting early.
+    prefetch='void asm sideeffect "@$0 prefetch.global.L2 [$1];", "b,l"(i1 {wanted}, {pointer}) '
+    "memory(inaccessiblemem: readwrite)",
+    permute=Permute("i32 @llvm.nvvm.prmt(i32 {low}, i32 {high}, i32 {selectors})", selector_bits=4),
     tensor_core=TensorCore(
         "{{float, float, float, float}} @llvm.nvvm.mma.m16n8k16.row.col.bf16("
         "i32 {w[0][0]}, i32 {w[1][0]}, i32 {w[0][1]}, i32 {w[1][1]}, i32 {x[0][0]}, i32 {x[0][1]}, "
         "float {acc[0][0]}, float {acc[0][1]}, float {acc[1][0]}, float {acc[1][1]})",
+        subgroup_size=32,
         x_rows=2,
         w_rows=2,
+        group_lanes=4,
         spacing=1,
     ),
+)
+
+ADA = dataclasses.replace(
+    AMPERE, float8_pair=Float8Pair("<2 x half> @llvm.nvvm.e4m3x2.to.f16x2.rn(i16 {half})", "half")
 )
 
 RDNA1 = dataclasses.replace(
@@ -104,18 +117,49 @@ RDNA2 = CDNA1 = dataclasses.replace(
 RDNA3 = dataclasses.replace(
     RDNA1,
     word_dot="i32 @llvm.amdgcn.sudot4(i1 0, i32 {codes}, i1 1, i32 {x}, i32 {acc}, i1 0)",
+    tensor_core=TensorCore(
+        "<8 x float> @llvm.amdgcn.wmma.f32.16x16x16.bf16.v8f32.v16i16({x}, {w}, {acc})",
+        subgroup_size=32,
+        x_rows=8,
+        w_rows=1,
+        group_lanes=2,
+        spacing=16,
+        takes_vectors=True,
+        replicated=True,
+    ),
+)
+
+# CDNA 3 has it too, but for another float, in which the bits of -0 are a NaN.
+_AMD_FLOAT8 = Float8Pair("<2 x float> @llvm.amdgcn.cvt.pk.f32.fp8(i32 {word}, i1 {upper})", "float")
+
+RDNA4 = dataclasses.replace(
+    RDNA3,
+    float8_pair=_AMD_FLOAT8,
+    tensor_core=TensorCore(
+        "<8 x float> @llvm.amdgcn.wmma.f32.16x16x16.bf16.v8f32.v8i16({x}, {w}, {acc})",
+        subgroup_size=32,
+        x_rows=8,
+        w_rows=1,
+        group_lanes=2,
+        spacing=16,
+        takes_vectors=True,
+    ),
 )
 
 CDNA2 = dataclasses.replace(
     CDNA1,
     tensor_core=TensorCore(
         "<4 x float> @llvm.amdgcn.mfma.f32.16x16x16bf16.1k({x}, {w}, {acc}, i32 0, i32 0, i32 0)",
+        subgroup_size=64,
         x_rows=4,
         w_rows=1,
+        group_lanes=4,
         spacing=16,
         takes_vectors=True,
     ),
 )
+
+CDNA4 = dataclasses.replace(CDNA2, float8_pair=_AMD_FLOAT8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,38 +169,52 @@ class Card:
     Attributes:
       processor: LLVM's name for it.
       subgroup_sizes: those that it has, the usual one first.
+      warps: the subgroups in a program that leave each thread as many registers as it can name.
+      features: LLVM's, beyond the processor's own.
     """
 
     vendor: Vendor
     processor: str
     target: Target
     subgroup_sizes: tuple[int, ...]
+    warps: int = 8
+    features: str = ""
+
+    def warps_with(self, num_stages: int) -> int:
+        """Those on a multiprocessor. With one stage, a thread has half of the registers."""
+        return self.warps * (1 if num_stages > 1 else 2)
 
     def machine(self, subgroup_size: int) -> Machine:
-        features = f"+wavefrontsize{subgroup_size}" if len(self.subgroup_sizes) > 1 else ""
+        has_choice = len(self.subgroup_sizes) > 1
+        features = f"+wavefrontsize{subgroup_size}" if has_choice else self.features
         return Machine(
             self.vendor.triple, self.processor, features, self.target, False, self.vendor.suffix
         )
 
 
-_OLDEST_NVIDIA = 80  # Its PTX serves all later cards too: their driver compiles it.
+# By the least capability. PTX serves all later cards too: their driver compiles it.
+_NVIDIA_CARDS = {
+    89: Card(NVIDIA, "sm_89", ADA, (32,), features="+ptx81"),
+    80: Card(NVIDIA, "sm_80", AMPERE, (32,)),
+}
 _AMD_CARDS = {
-    f"gfx{number}": Card(AMD, f"gfx{number}", target, subgroup_sizes)
-    for numbers, target, subgroup_sizes in (
-        ("908", CDNA1, (64,)),
-        ("90a 942 950", CDNA2, (64,)),
-        ("1010 1011 1012 1013", RDNA1, (32, 64)),
-        ("1030 1031 1032 1033 1034 1035 1036", RDNA2, (32, 64)),
-        ("1100 1101 1102 1103 1150 1151 1152 1153 1200 1201", RDNA3, (32, 64)),
+    f"gfx{number}": Card(AMD, f"gfx{number}", *rest)
+    for numbers, *rest in (
+        ("908", CDNA1, (64,), 4),
+        ("90a 942", CDNA2, (64,), 8),
+        ("950", CDNA4, (64,), 8),
+        ("1010 1011 1012 1013", RDNA1, (32, 64), 8),
+        ("1030 1031 1032 1033 1034 1035 1036", RDNA2, (32, 64), 8),
+        ("1100 1101 1102 1103 1150 1151 1152 1153", RDNA3, (32, 64), 8),
+        ("1200 1201", RDNA4, (32, 64), 8),
     )
     for number in numbers.split()
 }
 
 
-def card_for(architecture: str) -> Card | None:
-    """The card of a name such as "sm_90" or "gfx942", if it is served."""
-    if not architecture.startswith("sm_"):
-        return _AMD_CARDS.get(architecture)
-    if int(architecture.removeprefix("sm_")) < _OLDEST_NVIDIA:
-        return None
-    return Card(NVIDIA, f"sm_{_OLDEST_NVIDIA}", AMPERE, (32,))
+def card_for(*architectures: str) -> Card | None:
+    """The one whose code runs on all of these, such as "sm_90" or "gfx942", if there is one."""
+    if all(name.startswith("sm_") for name in architectures):
+        oldest = min(int(name.removeprefix("sm_")) for name in architectures)
+        return next((card for least, card in _NVIDIA_CARDS.items() if oldest >= least), None)
+    return _AMD_CARDS.get(architectures[0]) if len(set(architectures)) == 1 else None

@@ -1,174 +1,210 @@
-"""The microkernel and the sizes with which a GPU's threads multiply packed weights."""
+"""The microkernel of the `fused` algorithm on a card, and the sizes with which threads run it.
+
+A program is sized to fill a multiprocessor. So how many run at once does not depend on the
+registers that the assembler will give it, and the grid can be fitted to the card.
+"""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
+from qjax.lowering.compiler.target import TensorCore
 from qjax.lowering.gpu.targets import Card
-from qjax.lowering.sizes import (
-    even_share,
-    nearest_divisor,
-    with_defaults,
-)
-from qjax.pallas.gemm import Threads, Tiling
+from qjax.lowering.sizes import even_share, with_defaults
+from qjax.pallas.gemm_simt import LaneGroup, Tiling
 from qjax.pallas.microkernels import Features, Microkernel
 from qjax.pallas.microkernels.int8 import Int8Microkernel
-from qjax.pallas.microkernels.tensor_core import FEW_ROWS, LANE_GROUP, TensorCoreMicrokernel, suits
+from qjax.pallas.microkernels.tensor_core import FEW_ROWS, MOST_ROWS, TensorCoreMicrokernel, suits
 from qjax.pallas.problem import Config, Problem, given
 from qjax.pallas.select import microkernel_for
 
-MOST_ROWS = 32  # Of x, in a tile that a lane group shares.
-# The most that leave registers for an iteration's loads to start at once, with tensor cores.
-_EARLY_ROWS = 2
-_LONG_GROUP = 64  # With more weights and a minimum, a tile of more rows than that would spill.
-_LANES = (1, 2, 4)  # Adjacent rows of w that a thread may take. Four words are the widest load.
-_THREADS, _MOST_THREADS = 128, 256  # In a program. With more, each would have too few registers.
-_THREADS_PER_CORE = 512  # Enough to hide the latency of memory.
+_TILE_WIDTHS = (1, 2, 4)  # Adjacent rows of w that a thread may take. Four words are one load.
+_PLAIN_GROUP = 4  # Lanes that take turns along K, where no tensor core says how many.
 # Weights that a thread decodes in an iteration of its loop, whose code is straight-line.
 _ITERATION, _LONGEST_ITERATION = 512, 1024
-# Of each sum in one program, and more for each row of x: the parts pass through memory.
-_FEWEST_TERMS, _TERMS_PER_ROW = 256, 32
+_X_IN_ITERATION = 4096  # Values that a lane group loads, all of which may be in registers at once.
+_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+
+# Rough times, in a multiprocessor's clocks, by which tilings are compared.
+_LAUNCH, _START = 3500, 1500  # Another kernel; a program's first loads and its last sums.
+_SCHEDULERS, _BYTES_PER_CLOCK = 4, 48  # Of a multiprocessor; into it, from the second cache.
 
 
 class Tile(NamedTuple):
-    """A microkernel, and how it takes x.
+    """A microkernel, and how threads take it.
 
     Attributes:
       rows: of x.
+      stages, warps: `num_stages`, and the subgroups that a multiprocessor then has registers for.
       cost: what a weight takes in code, relative to the cheapest microkernels.
     """
 
     microkernel: Microkernel
     rows: int
-    threads: Threads = Threads()
-    cost: int = 1
+    lane_group: LaneGroup
+    subgroup_size: int
+    stages: int
+    warps: int
+    cost: int
+
+    @property
+    def weights(self) -> int:
+        """Those of one block of one row that a thread decodes."""
+        size, _, shares_blocks = self.lane_group
+        return self.microkernel.format.block_size // (size if shares_blocks else 1)
 
 
-def has_tensor_cores(problem: Problem, card: Card) -> bool:
-    """Whether the card has any that the product can use."""
-    return card.target.tensor_core is not None and suits(problem)
+def _tensor_core(problem: Problem, card: Card, subgroup_size: int) -> TensorCore | None:
+    unit = card.target.tensor_core
+    return unit if unit and unit.subgroup_size == subgroup_size and suits(problem) else None
 
 
-def most_rows(problem: Problem, card: Card) -> int:
+def most_rows(problem: Problem, card: Card, subgroup_size: int) -> int:
     """Of x, in a tile."""
-    return MOST_ROWS if has_tensor_cores(problem, card) else FEW_ROWS
+    return MOST_ROWS if _tensor_core(problem, card, subgroup_size) else FEW_ROWS
 
 
-def tile_for(problem: Problem, card: Card, block_m: int) -> Tile:
-    format, unit, permute = problem.format, card.target.tensor_core, card.target.permute
-    rows = even_share(problem.m, min(block_m, most_rows(problem, card)))
-    by_nibbles = permute is not None and permute.selector_bits == 4
-    features = Features(in_words=True, simt=True, tensor_cores=bool(unit), by_nibbles=by_nibbles)
-    microkernel = microkernel_for(problem, features, rows)
-    if not (unit and isinstance(microkernel, TensorCoreMicrokernel)):
-        is_int8 = isinstance(microkernel, Int8Microkernel)
-        return Tile(microkernel, rows, cost=pl.cdiv(rows, 2) if is_int8 else 4)
-    if microkernel.group_lanes == 1:
-        crowded = rows > _EARLY_ROWS and format.has_minimum and format.group_size > _LONG_GROUP
-        return Tile(microkernel, rows, cost=1 + crowded)
-    whole = LANE_GROUP * unit.x_rows
-    return Tile(microkernel, pl.cdiv(rows, whole) * whole, Threads(LANE_GROUP, unit.spacing), 2)
+def _distance(size: int, hint: float | None) -> float:
+    return abs(math.log(size / hint)) if hint else 0
 
 
-def _nearest(choices: tuple[int, ...], hint: float) -> int:
-    return min(choices, key=lambda choice: abs(math.log(choice / hint)))
+def _nearest(choices: Iterable[int], hint: float) -> int:
+    return min(choices, key=lambda choice: _distance(choice, hint))
 
 
 def subgroup_size_for(card: Card, config: Config) -> int:
     return _nearest(card.subgroup_sizes, config.subgroup_size or card.subgroup_sizes[0])
 
 
-def _work(problem: Problem, tile: Tile) -> int:
-    """What one block of one row adds to an iteration."""
-    return problem.format.block_size * tile.cost // tile.threads.group_lanes
+def tile_for(problem: Problem, card: Card, config: Config) -> Tile:
+    size, permute = subgroup_size_for(card, config), card.target.permute
+    unit, most = _tensor_core(problem, card, size), most_rows(problem, card, size)
+    rows = even_share(problem.m, min(config.block_m or most, most))
+    features = Features(
+        in_words=True,
+        simt=True,
+        group_lanes=unit.group_lanes if unit else 0,
+        lane_rows=unit.x_rows if unit and not unit.replicated else 0,
+        by_nibbles=permute is not None and permute.selector_bits == 4,
+    )
+    microkernel = microkernel_for(problem, features, rows)
+    if not (unit and isinstance(microkernel, TensorCoreMicrokernel)):
+        group = LaneGroup(_PLAIN_GROUP, size // _PLAIN_GROUP)
+        cost = pl.cdiv(rows, 2) if isinstance(microkernel, Int8Microkernel) else 4
+    elif microkernel.group_lanes == 1:
+        group, cost = LaneGroup(unit.group_lanes, unit.spacing), pl.cdiv(rows, 2)
+    else:
+        group, whole = (
+            LaneGroup(unit.group_lanes, unit.spacing, True),
+            unit.group_lanes * unit.x_rows,
+        )
+        rows = pl.cdiv(rows, whole) * whole
+        cost = 2
+    fits_half = not group.shares_blocks  # Of the registers.
+    stages = min(config.num_stages or 2, 2) if fits_half else 2
+    return Tile(microkernel, rows, group, size, stages, card.warps_with(stages), cost)
+
+
+def _tilings(problem: Problem, tile: Tile, splits: int) -> dict[tuple[int, int], Tiling]:
+    """All that there are, by their `block_n` and `num_warps`."""
+    widest = _nearest(_TILE_WIDTHS, _ITERATION / (tile.weights * tile.cost))
+    in_subgroup, found = tile.subgroup_size // tile.lane_group.size, {}
+    for tile_n, along_n in itertools.product(_TILE_WIDTHS, range(1, tile.warps + 1)):
+        one = Tiling(tile.rows, tile_n, tile.lane_group, along_n * in_subgroup, 1, splits)
+        if tile_n <= widest and (along_n - 1) * in_subgroup * tile_n < problem.n:
+            for along_k in range(1, min(tile.warps // along_n, one.blocks_of(problem)) + 1):
+                # Of two with the same sizes, the one with wider tiles comes later.
+                found[one.block_n, along_n * along_k] = dataclasses.replace(one, groups_k=along_k)
+    return found
+
+
+def _clocks(problem: Problem, tile: Tile, cores: int, t: Tiling) -> float:
+    """An estimate, which only has to rank the tilings of one problem."""
+    warps, programs = t.threads // tile.subgroup_size, math.prod(t.programs(problem))
+    together = min(tile.warps // warps, pl.cdiv(programs, cores))
+    # Loading x costs a thread about as much as one more row of w.
+    instructions = t.blocks_of(problem) * tile.weights * (t.tile_n + 1) * (1.5 + t.tile_m / 24)
+    # With fewer subgroups than fit, more of their waits go unhidden.
+    issuing = instructions * (together * warps + tile.warps / 2) / _SCHEDULERS
+    reading_x = together * t.tile_m * problem.k / t.splits * 2 / _BYTES_PER_CLOCK
+    waves = pl.cdiv(programs, cores * together)
+    return waves * (_START + math.hypot(issuing, reading_x)) + _LAUNCH * (t.splits > 1)
 
 
 def configure(problem: Problem, card: Card, cores: int, config: Config) -> Config:
-    block_m = config.block_m or most_rows(problem, card)
-    if block_m > MOST_ROWS:
+    """The quickest tiling among those that come nearest to `config`."""
+    if (config.block_m or 0) > MOST_ROWS:
         raise ValueError(
-            f"The gpu backend's block_m is at most {MOST_ROWS}, not {block_m}. To decode weights "
-            "for a dense product, use Config(algorithm='dequantize')."
+            f"The gpu backend's block_m is at most {MOST_ROWS}, not {config.block_m}. To decode "
+            "weights for a dense product, use Config(algorithm='dequantize')."
         )
-    tile, subgroup_size = tile_for(problem, card, block_m), subgroup_size_for(card, config)
-    lanes = _nearest(_LANES, _ITERATION / _work(problem, tile))
-    lane_groups = subgroup_size // tile.threads.group_lanes
-    warps = (
-        pl.cdiv(config.block_n, lane_groups * lanes)
-        if config.block_n
-        else _THREADS // subgroup_size
-    )
-    warps = min(config.num_warps or warps, _MOST_THREADS // subgroup_size)
-    if config.block_n:
-        lanes = _nearest(_LANES, config.block_n / (warps * lane_groups))
+    tile = tile_for(problem, card, config)
+    splits = {
+        min(count, problem.blocks) for count in ([config.split_k] if config.split_k else _SPLITS)
+    }
 
-    tiles = problem.groups * pl.cdiv(problem.m, tile.rows) * problem.n // lanes
-    wanted = cores * _THREADS_PER_CORE // (tiles * tile.threads.group_lanes)
-    most = problem.k // max(_FEWEST_TERMS, _TERMS_PER_ROW * min(problem.m, tile.rows))
-    early = min(problem.m, tile.rows) <= _EARLY_ROWS and has_tensor_cores(problem, card)
-    config = with_defaults(
+    def rank(option: tuple[tuple[int, int], Tiling]) -> tuple[float, ...]:
+        (block_n, warps), tiling = option
+        hints = _distance(block_n, config.block_n), _distance(warps, config.num_warps)
+        return *hints, _clocks(problem, tile, cores, tiling)
+
+    options = (each for count in sorted(splits) for each in _tilings(problem, tile, count).items())
+    (block_n, warps), tiling = min(options, key=rank)
+    size, work = problem.format.block_size, tiling.tile_n * tile.weights * tile.cost
+    depth = max(1, min(_ITERATION // work, _X_IN_ITERATION // (tile.rows * size)))
+    fitted = {
+        "block_n": block_n,
+        "subgroup_size": tile.subgroup_size,
+        "split_k": tiling.splits,
+        "num_warps": warps,
+        "num_stages": tile.stages,
+    }
+    return with_defaults(
         "gpu",
-        config,
+        dataclasses.replace(config, **fitted),
         algorithm="fused",
-        block_m=block_m,
-        block_n=warps * lane_groups * lanes,
-        block_k=max(1, _ITERATION // (lanes * _work(problem, tile))) * problem.format.block_size,
-        subgroup_size=subgroup_size,
-        split_k=max(1, min(wanted, most)),
-        num_warps=warps,
-        num_stages=2 if early else 1,
+        block_m=most_rows(problem, card, tile.subgroup_size),
+        block_k=depth * size,
+        **fitted,
     )
-    return dataclasses.replace(
-        config, block_n=warps * lane_groups * lanes, subgroup_size=subgroup_size, num_warps=warps
-    )
-
-
-def _splits(blocks: int, hint: int) -> int:
-    """Equal parts if there nearly are that many. Otherwise the last reaches past the end."""
-    equal = nearest_divisor(blocks, hint)
-    return equal if 2 / 3 <= equal / hint <= 3 / 2 else pl.cdiv(blocks, pl.cdiv(blocks, hint))
 
 
 def tiling_for(problem: Problem, tile: Tile, config: Config) -> Tiling:
     sizes = given(config)
-    subgroups = sizes["num_warps"] * sizes["subgroup_size"] // tile.threads.group_lanes
-    lanes, splits = sizes["block_n"] // subgroups, _splits(problem.blocks, sizes["split_k"])
+    tiling = _tilings(problem, tile, sizes["split_k"])[sizes["block_n"], sizes["num_warps"]]
     depth = min(
         sizes["block_k"] // problem.format.block_size,
-        _LONGEST_ITERATION // (lanes * _work(problem, tile)),
-        pl.cdiv(problem.blocks, splits),
+        _LONGEST_ITERATION // (tiling.tile_n * tile.weights * tile.cost),
+        tiling.blocks_of(problem),
     )
-    programs_m = pl.cdiv(problem.m, tile.rows)
-    return Tiling(tile.rows, lanes, 1, subgroups, programs_m, max(1, depth), splits, tile.threads)
+    return dataclasses.replace(tiling, depth=max(1, depth))
 
 
 def candidates(problem: Problem, card: Card, cores: int) -> Iterator[Config]:
-    """Configs that differ from the default in one way, each with a kernel of its own."""
-    default = configure(problem, card, cores, Config())
-    sizes = given(default)
+    """The best configs that differ from the default in one size, each with a kernel of its own."""
+    sizes = given(configure(problem, card, cores, Config()))
     changes = [
         {},
-        {"split_k": sizes["split_k"] * 2},
-        {"split_k": max(1, sizes["split_k"] // 2)},
-        {"block_n": sizes["block_n"] // 2, "num_warps": sizes["num_warps"]},
-        {"block_n": sizes["block_n"] * 2, "num_warps": sizes["num_warps"]},
+        {"split_k": sizes["split_k"] * 4},
+        {"block_n": sizes["block_n"] // 2},
+        {"block_n": sizes["block_n"] * 2},
         {"block_k": sizes["block_k"] * 2},
         {"block_k": sizes["block_k"] // 2},
-        {"num_stages": 1 if sizes["num_stages"] > 1 or problem.m > MOST_ROWS // 2 else 2},
+        {"num_stages": 3 - sizes["num_stages"]},
         {"block_m": pl.cdiv(min(problem.m, sizes["block_m"]), 2)},
-        {"num_warps": sizes["num_warps"] * 2},
-        {"num_warps": sizes["num_warps"] // 2},
+        {"num_warps": pl.cdiv(sizes["num_warps"], 2)},
+        {"num_warps": pl.cdiv(sizes["num_warps"], 4)},
         *({"subgroup_size": size} for size in card.subgroup_sizes[1:]),
-        {"split_k": max(1, sizes["split_k"] // 4)},
+        {"split_k": 2 if sizes["split_k"] == 1 else 1},
     ]
     seen = set()
     for change in changes:
         config = configure(problem, card, cores, Config(**change))
-        tile = tile_for(problem, card, given(config)["block_m"])
-        kernel = tiling_for(problem, tile, config), config.subgroup_size, config.num_stages
-        if kernel not in seen:
+        tiling = tiling_for(problem, tile_for(problem, card, config), config)
+        if (kernel := (tiling, config.subgroup_size, config.num_stages)) not in seen:
             seen.add(kernel)
             yield config

@@ -22,7 +22,8 @@ class Features(NamedTuple):
       float_table: how many floats it looks among at once, which beats converting a code.
       mma: multiplies two rows of int8 x by two of w.
       simt: each lane is a thread.
-      tensor_cores: it multiplies bfloat16 matrices across lanes.
+      group_lanes: the lanes among which its tensor cores split a sum, or 0 if it has none.
+      lane_rows: the rows of x that one of those lanes can multiply by weights of its own at once.
       by_nibbles: it looks up nibbles, as `levels.look_up` explains.
     """
 
@@ -30,7 +31,8 @@ class Features(NamedTuple):
     float_table: int = 0
     mma: Mma | None = None
     simt: bool = False
-    tensor_cores: bool = False
+    group_lanes: int = 0
+    lane_rows: int = 0
     by_nibbles: bool = False
 
 

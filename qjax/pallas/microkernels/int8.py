@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from qjax.formats.decode import Scales
 from qjax.formats.field import QUAD
 from qjax.formats.format import Format
 from qjax.pallas import primitives
-from qjax.pallas.activations import INT8_MAX, as_int32, int8_codes
+from qjax.pallas.activations import INT8_MAX, as_int32, int8_codes, int8_scale, peak_of
 from qjax.pallas.microkernels import Features
 from qjax.pallas.microkernels.levels import ByteLevels, by_group, in_nibble_order
 from qjax.pallas.mma import Mma, shuffled
@@ -131,6 +131,28 @@ class Int8Microkernel:
         is_large = w.minimum is not None and len(w.minimum) > 1 and len(acc) >= _MANY_ROWS
         times = _over_groups_by_dot if is_large else over_groups
         return Scales(minimum=w.minimum).apply(acc, ones=x.sums, times=times)
+
+
+class SimtInt8Microkernel(Int8Microkernel):
+    """The same where XLA prepares x, which would take a launch for whatever follows a reduction."""
+
+    @classmethod
+    def of(cls, problem: Problem, features: Features, rows: int | None) -> Self | None:
+        return super().of(problem, features, rows) if features.simt else None
+
+    def prepare(self, x: jax.Array) -> Any:
+        peak = peak_of(x)
+        codes = as_int32(int8_codes(in_nibble_order(x) if self.by_nibbles else x, peak)[0])
+        totals = codes.reshape(len(x), self._groups, -1).sum(2, dtype=jnp.int32)
+        needs_totals = self.levels.zero or self.format.has_minimum
+        return codes.astype(jnp.int8), peak, totals if needs_totals else None
+
+    def accumulate(self, acc: jax.Array, x: Any, w: _Weights) -> jax.Array:
+        codes, peak, totals = x
+        scale, zero = int8_scale(peak), self.levels.zero // (16 if self.levels.wide else 1)
+        offsets = totals[..., jnp.newaxis] * -zero if zero else None
+        sums = totals.astype(jnp.float32) * scale if self.format.has_minimum else None
+        return super().accumulate(acc, _Activations(codes, scale, offsets, sums), w)
 
 
 def _over_groups_by_dot(term: jax.Array, sums: jax.Array) -> jax.Array:

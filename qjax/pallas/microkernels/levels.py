@@ -120,7 +120,7 @@ class FloatLevels:
         """`[..., 4, rows]` from `[..., rows]`."""
         if self.table:
             return primitives.lookup_floats(self.table, codes)
-        return primitives.float8_bytes(codes)
+        return primitives.float8_bytes(codes, self.unit)
 
 
 def by_group(format: Format, words: Mapping[str, jax.Array]) -> tuple[Any, Terms]:

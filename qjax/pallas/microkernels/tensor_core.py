@@ -16,27 +16,36 @@ from jax import lax
 
 from qjax.formats import decode
 from qjax.formats.decode import Scales
-from qjax.formats.field import EACH_BYTE, QUAD, bfloat16
+from qjax.formats.field import EACH_BYTE, QUAD, bfloat16, float8_e4m3
 from qjax.formats.format import Format, Terms
 from qjax.pallas import primitives
 from qjax.pallas.activations import int8_codes
 from qjax.pallas.microkernels import Features
-from qjax.pallas.microkernels.levels import ByteLevels, by_group, in_nibble_order, look_up
+from qjax.pallas.microkernels.levels import ByteLevels, by_group, look_up
 from qjax.pallas.problem import Problem
 
-LANE_GROUP = 4  # Lanes among which a matrix instruction splits each sum, a quad to a lane.
+TERMS = 16  # Of a sum, in one instruction.
 FEW_ROWS = 4  # Of x: the most in a tile that one lane has to itself.
+MOST_ROWS = 32  # In a tile that a lane group shares.
 
 # Under this high byte, a low byte of at most 128 is the bfloat16 `128 + byte`, with no conversion.
 _PLUS_128 = 0x43 * EACH_BYTE
 _LARGEST_EXACT = 256  # Up to here, bfloat16 has every whole number.
-_LOAD_WORDS = 4  # The most that a lane loads at once.
 
 
-class _Activations(NamedTuple):
-    pairs: jax.Array  # [loads, m, lanes, _LOAD_WORDS], so that a subgroup's loads are adjacent
-    offsets: jax.Array | None  # [groups, m]: what takes the levels' bias away again
-    sums: jax.Array | None  # [groups, m]
+class Tile(NamedTuple):
+    """One block of x, for one lane.
+
+    Attributes:
+      pairs: `[m, block_size / 2]`, of all of x.
+      first_row, share: where the tile starts, and which part of its rows this lane keeps.
+      sums: the tile's, from `prepare`.
+    """
+
+    pairs: jax.Array
+    first_row: jax.Array
+    share: jax.Array | int
+    sums: jax.Array | None
 
 
 class _Weights(NamedTuple):
@@ -48,6 +57,21 @@ def _pairs_of(low_bytes: Any, high_bytes: Any) -> list[jax.Array]:
     """The first and the second pair of each quad."""
     orders = (0, 4, 1, 5), (2, 6, 3, 7)
     return [primitives.permute_bytes(low_bytes, high_bytes, order) for order in orders]
+
+
+def _pairs_in_nibble_order(low_bytes: jax.Array, high_bytes: Any) -> list[jax.Array]:
+    """The same, of words in which the weights of each two quads take turns."""
+    shape, orders = low_bytes.shape, ((0, 4, 2, 6), (1, 5, 3, 7))
+    low, high = (
+        jnp.broadcast_to(words, shape).reshape(-1, 2, shape[-1])
+        for words in (low_bytes, jnp.int32(high_bytes))
+    )
+    return [
+        jnp.stack(
+            [primitives.permute_bytes(low[:, pair], high[:, pair], order) for order in orders], 1
+        ).reshape(shape)
+        for pair in range(2)
+    ]
 
 
 def _small_table(format: Format) -> np.ndarray | None:
@@ -66,9 +90,7 @@ def _has_finite_levels(format: Format) -> bool:
 def suits(problem: Problem) -> bool:
     """Whether tensor cores can give this product as exactly as promised."""
     format = problem.format
-    return (
-        not problem.precise and format.group_size >= LANE_GROUP * QUAD and _keeps_accuracy(format)
-    )
+    return not problem.precise and format.group_size >= TERMS and _keeps_accuracy(format)
 
 
 def _keeps_accuracy(format: Format) -> bool:
@@ -87,26 +109,31 @@ class TensorCoreMicrokernel:
     """Multiplies pairs by `matrix_dot`.
 
     Attributes:
-      group_lanes: 1, or `LANE_GROUP` if that many lanes share a tile. Then each decodes a quarter
-        of every group, and keeps the accumulators of a quarter of the rows of x.
+      group_lanes: the lanes that share a tile. Each decodes its part of every group, and keeps the
+        accumulators of its part of the rows of x.
       int8: x is rounded to int8 first.
       by_nibbles: as in `levels.look_up`.
+      sums_first: each group of x is summed beforehand. That takes a launch, and spares the tensor
+        cores a third of their work in every pass over the weights.
     """
 
     format: Format
     group_lanes: int
     int8: bool = False
     by_nibbles: bool = False
+    sums_first: bool = False
 
     @classmethod
     def of(cls, problem: Problem, features: Features, rows: int | None) -> Self | None:
-        format, are_few = problem.format, rows is not None and rows <= FEW_ROWS
-        is_better_in_integers = are_few and problem.int8 and ByteLevels.of(format)
-        if not (features.tensor_cores and suits(problem)) or is_better_in_integers:
+        format, rows = problem.format, rows or MOST_ROWS
+        has_better = not features.lane_rows or (problem.int8 and ByteLevels.of(format))
+        if not (features.group_lanes and suits(problem)) or (rows <= FEW_ROWS and has_better):
             return None
         # With few rows the tensor core has room to spare, and no lane need repeat another's scales.
-        lanes = 1 if are_few and _has_finite_levels(format) else LANE_GROUP
-        return cls(format, lanes, problem.int8, features.by_nibbles)
+        are_few = rows <= min(FEW_ROWS, features.lane_rows)
+        lanes = 1 if are_few and _has_finite_levels(format) else features.group_lanes
+        by_nibbles = features.by_nibbles and format.group_size >= 2 * QUAD * lanes
+        return cls(format, lanes, problem.int8, by_nibbles, problem.m > MOST_ROWS)
 
     @functools.cached_property
     def _bytes(self) -> ByteLevels | None:
@@ -123,23 +150,18 @@ class TensorCoreMicrokernel:
     def _groups(self) -> int:
         return self.format.block_size // self.format.group_size
 
-    def prepare(self, x: jax.Array) -> _Activations:
+    def rounded(self, x: jax.Array) -> jax.Array:
+        """Float32 blocks, `[..., block_size]`, in bfloat16."""
         x = jnp.multiply(*int8_codes(x)) if self.int8 else x
-        x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)  # XLA may skip a cast.
-        groups = x.reshape(len(x), self._groups, -1).swapaxes(0, 1)
-        if self.by_nibbles and _small_table(self.format) is not None:
-            x = in_nibble_order(x)
-        if self.group_lanes == 1:
-            x = jnp.pad(x, ((0, 1), (0, 0)))
-        x = x.reshape(len(x), self._groups, self.group_lanes, -1).swapaxes(1, 2)
-        x = x.reshape(len(x), self.group_lanes, -1, _LOAD_WORDS, 2).transpose(2, 0, 1, 3, 4)
-        # XLA would end a kernel at a bitcast that changes the width, and after each sum.
-        halves = lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16).astype(jnp.int32)
-        return _Activations(
-            halves[..., 0] | (halves[..., 1] << 16),
-            (groups * -self._bias).sum(2) if self._bias else None,
-            groups.sum(2) if self.format.has_minimum else None,
-        )
+        # XLA may skip a cast on the way to the sums.
+        return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7).astype(jnp.bfloat16)
+
+    def prepare(self, x: jax.Array) -> jax.Array | None:
+        """Of x that is `rounded`: the sums that `matrix_dot` takes, `[m, groups]`, if any."""
+        if not (self.sums_first and (self._bias or self.format.has_minimum)):
+            return None
+        groups = x.reshape(len(x), self._groups, -1)
+        return (groups * primitives.factor_of_sums(self._bias)).sum(2)
 
     def decode(self, words: Mapping[str, jax.Array]) -> _Weights:
         codes, terms = by_group(self.format, words)
@@ -153,11 +175,17 @@ class TensorCoreMicrokernel:
             # Eight bits are one too many, so they go in two parts.
             parts = codes & ~primitives.SIGN_BITS, codes & primitives.SIGN_BITS
             return [pair for part in parts for pair in _pairs_of(part, _PLUS_128)]
+        pairs_of = _pairs_in_nibble_order if self.by_nibbles else _pairs_of
+        if self._bytes and self._bytes.table:
+            return pairs_of(self._bytes.bytes_of(codes, self.by_nibbles), _PLUS_128)
         if self._bytes:
-            return _pairs_of(self._bytes.bytes_of(codes, self.by_nibbles), _PLUS_128)
+            return _pairs_of(codes, _PLUS_128)
         if (floats := _small_table(self.format)) is not None:
             tables = floats.view(np.uint8).reshape(-1, 2).T.tolist()
-            return _pairs_of(*(look_up(tuple(table), codes, self.by_nibbles) for table in tables))
+            return pairs_of(*(look_up(tuple(table), codes, self.by_nibbles) for table in tables))
+        if self.format.levels is float8_e4m3 and not isinstance(codes, tuple):
+            a, b, c, d = jnp.unstack(primitives.float8_bytes(codes), axis=-2)
+            return [primitives.bfloat16_pair(a, b), primitives.bfloat16_pair(c, d)]
         if isinstance(codes, tuple) and len(codes) == 2:
             pairs = _pairs_of(*codes)
             if self.format.levels is bfloat16:
@@ -168,22 +196,18 @@ class TensorCoreMicrokernel:
         a, b, c, d = (decode.level_of(self.format, code, primitives.lookup) for code in quad)
         return [primitives.bfloat16_pair(a, b), primitives.bfloat16_pair(c, d)]
 
-    def accumulate(
-        self, acc: jax.Array, x: _Activations, w: _Weights, share: jax.Array | int = 0
-    ) -> jax.Array:
-        """`acc` has the rows of x that lane number `share` keeps."""
-        kept, rows = acc.shape
-
-        def own(sums: jax.Array) -> jax.Array:
-            first = share * kept
-            return lax.dynamic_slice_in_dim(sums.T, first, kept, allow_negative_indices=False)
-
-        offsets, sums = jax.tree.map(own, (x.offsets, x.sums))
-        pairs = x.pairs.transpose(1, 2, 0, 3)
+    def accumulate(self, acc: jax.Array, x: Tile, w: _Weights) -> jax.Array:
+        """`acc` has the rows of x that this lane keeps."""
+        (kept, rows), parts = acc.shape, (self._groups, self.group_lanes, -1)
+        if (sums := x.sums) is not None:
+            first = x.share * kept
+            sums = lax.dynamic_slice_in_dim(sums, first, kept, allow_negative_indices=False)
         return primitives.matrix_dot(
             acc,
-            [words.reshape(self._groups, self.group_lanes, -1, rows) for words in w.pairs],
-            pairs.reshape(len(pairs), self.group_lanes, self._groups, -1, 2).swapaxes(1, 2),
-            share,
-            primitives.GroupTerms(offsets, sums, w.scales),
+            [words.reshape(*parts, rows) for words in w.pairs],
+            x.pairs.reshape(len(x.pairs), *parts, 2),
+            x.first_row,
+            x.share,
+            primitives.GroupTerms(sums, w.scales),
+            bias=self._bias,
         )

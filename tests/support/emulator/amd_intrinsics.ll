@@ -36,31 +36,12 @@ define internal i32 @emulated.sudot4(
   ret i32 %sum
 }
 
-define internal <4 x float> @emulated.mfma.f32.16x16x16bf16.1k(
-    <4 x i16> %a, <4 x i16> %b, <4 x float> %c, i32 %cbsz, i32 %abid, i32 %blgp
-) alwaysinline convergent {
-  %a_words = bitcast <4 x i16> %a to <2 x i32>
-  %a0 = extractelement <2 x i32> %a_words, i32 0
-  %a1 = extractelement <2 x i32> %a_words, i32 1
-  %b_words = bitcast <4 x i16> %b to <2 x i32>
-  %b0 = extractelement <2 x i32> %b_words, i32 0
-  %b1 = extractelement <2 x i32> %b_words, i32 1
-  %c0 = extractelement <4 x float> %c, i32 0
-  %c1 = extractelement <4 x float> %c, i32 1
-  %c2 = extractelement <4 x float> %c, i32 2
-  %c3 = extractelement <4 x float> %c, i32 3
-  %d = call {float, float, float, float} asm sideeffect
-      "amd.v_mfma_f32_16x16x16_bf16 $0,$1,$2,$3, $4,$5, $6,$7, $8,$9,$10,$11, $12,$13,$14;",
-      "=f,=f,=f,=f,r,r,r,r,f,f,f,f,n,n,n"(
-      i32 %a0, i32 %a1, i32 %b0, i32 %b1, float %c0, float %c1, float %c2, float %c3,
-      i32 %cbsz, i32 %abid, i32 %blgp) convergent nounwind memory(none)
-  %d0 = extractvalue {float, float, float, float} %d, 0
-  %d1 = extractvalue {float, float, float, float} %d, 1
-  %d2 = extractvalue {float, float, float, float} %d, 2
-  %d3 = extractvalue {float, float, float, float} %d, 3
-  %one = insertelement <4 x float> poison, float %d0, i32 0
-  %two = insertelement <4 x float> %one, float %d1, i32 1
-  %three = insertelement <4 x float> %two, float %d2, i32 2
-  %four = insertelement <4 x float> %three, float %d3, i32 3
-  ret <4 x float> %four
+define internal <2 x float> @emulated.cvt.pk.f32.fp8(i32 %word, i1 %is_upper) alwaysinline {
+  %halves = bitcast i32 %word to <2 x i16>
+  %place = zext i1 %is_upper to i32
+  %bytes = extractelement <2 x i16> %halves, i32 %place
+  %pair = call i32 asm "cvt.rn.f16x2.e4m3x2 $0, $1;", "=r,h"(i16 %bytes) nounwind memory(none)
+  %narrow = bitcast i32 %pair to <2 x half>
+  %wide = fpext <2 x half> %narrow to <2 x float>
+  ret <2 x float> %wide
 }

@@ -63,3 +63,34 @@ def _mfma():
         return np.einsum("wgrt->rwgt", d.reshape(-1, 4, 4, 16)).reshape(4, -1)
 
     return across_lanes(multiply, ["f32"] * 4, ["b32"] * 4 + ["f32"] * 4 + ["b32"] * 3, _WAVE_SIZE)
+
+
+@defines(r"amd\.v_wmma_f32_16x16x16_bf16\.(gfx11|gfx12)")
+def _wmma(generation):
+    """In a wave of 32, lane 16 * g + t holds these, where h is a register's half.
+
+    gfx11: A[t, 2 * r + h] and B[2 * r + h, t] in register r, whatever g is
+           C[2 * r + g, t] in register r
+    gfx12: A[t, 8 * i + 4 * g + 2 * j + h] and the same of B in register 2 * i + j
+           C[8 * g + r, t] in register r
+    """
+    words, rows = (8, "rg") if generation == "gfx11" else (4, "gr")
+
+    def matrix(registers):
+        """[waves, t, k]."""
+        pairs = bfloat16_pairs(registers).reshape(words, -1, 2, 16, 2)
+        if generation == "gfx12":
+            return np.einsum("ijwgth->wtigjh", pairs.reshape(2, 2, -1, 2, 16, 2)).reshape(
+                -1, 16, 16
+            )
+        if np.any(pairs[:, :, 0].view(np.uint16) != pairs[:, :, 1].view(np.uint16)):
+            raise EmulationError("the halves of a wave hold different matrices")
+        return np.einsum("rwth->wtrh", pairs[:, :, 0]).reshape(-1, 16, 16)
+
+    def multiply(threads, *registers):
+        a, b = matrix(registers[:words]), matrix(registers[words : 2 * words])
+        c = np.einsum(f"rwgt->w{rows}t", np.stack(registers[-8:]).reshape(8, -1, 2, 16))
+        d = multiply_accumulate(a, b.swapaxes(1, 2), c.reshape(-1, 16, 16)).reshape(c.shape)
+        return np.einsum(f"w{rows}t->rwgt", d).reshape(8, -1)
+
+    return across_lanes(multiply, ["f32"] * 8, ["b32"] * 2 * words + ["f32"] * 8, 32)

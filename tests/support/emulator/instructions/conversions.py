@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.emulator.dtypes import DTYPES, join
+from tests.support.emulator.dtypes import DTYPES, join, split
 from tests.support.emulator.instructions import rounding
 from tests.support.emulator.instructions.table import Operation, defines, operation_for
 
@@ -33,6 +33,14 @@ def _to_float(mode, to, source):
 def _to_pair(mode, half):
     convert = operation_for(f"cvt.{mode}.{half}.f32").function
     return Operation(lambda high, low: join([convert(low), convert(high)]), ["b32"], ["f32"] * 2)
+
+
+@defines(r"cvt\.rn\.f16x2\.e4m3x2")
+def _from_float8_pair():
+    def convert(pair):
+        return join(split(pair, np.dtype("float8_e4m3fn")).astype(np.float16).T)
+
+    return Operation(convert, ["b32"], ["b16"])
 
 
 @defines(r"cvt\.(r[nzmp])i\.(FLOAT)\.\2")
