@@ -9,6 +9,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, on 
 # A developer's own tuning results must not decide what the tests run.
 _CACHE = tempfile.TemporaryDirectory(prefix="qjax-tests-")
 os.environ["QJAX_CACHE_DIR"] = _CACHE.name
+os.environ.pop("QJAX_BACKEND", None)
 
 import jax  # noqa: E402
 import pytest  # noqa: E402

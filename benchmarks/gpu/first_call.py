@@ -35,11 +35,13 @@ def _described_h100() -> Iterator[Callable[..., Any]]:
     from benchmarks.support.cuda_plugin import compile_for
     from qjax.lowering.backend import Device
     from qjax.lowering.gpu import cuda, first_use
+    from qjax.lowering.gpu.threads import in_thread
 
     h100 = Device("cuda", "NVIDIA H100 80GB HBM3")
 
-    def compile_only(function: Callable[..., Any], *operands: Any) -> np.ndarray:
-        return np.zeros(compile_for(h100, function, *operands).out_info.shape[1:])
+    def compile_only(function: Callable[..., Any], operands: Any, _: Any) -> Callable[[], Any]:
+        compiled = in_thread(lambda: compile_for(h100, function, *operands))
+        return lambda: np.zeros(compiled.result().out_info.shape[1:])
 
     def with_ptxas(kernel: Any, ptx_of: Any = cuda._ptx) -> str:
         with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
@@ -51,7 +53,7 @@ def _described_h100() -> Iterator[Callable[..., Any]]:
     with (
         mock.patch("qjax._ops.primitive.device_for", return_value=device),
         mock.patch.object(cuda, "_ptx", with_ptxas),
-        mock.patch.object(first_use, "_result_of", lambda f, inputs, _: compile_only(f, *inputs)),
+        mock.patch.object(first_use, "_compile", compile_only),
     ):
         yield functools.partial(compile_for, h100)
 

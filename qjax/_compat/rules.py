@@ -9,9 +9,6 @@ from jax.extend.core import Primitive
 
 from qjax._compat.lookup import Drift, find, warn_once
 
-# XLA's own target that loads and launches PTX. A public one would need a handler of ours.
-PTX_CALL = "__gpu$xla.gpu.ptx"
-
 CHECK_VMA = "jax._src.config:_check_vma"
 FOR_EXPORT = "jax._src.interpreters.mlir:LoweringParameters.for_export"
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from qjax._ops.options import current_options, tuning_generation
+from qjax._ops.options import backend_from_environment, current_options, tuning_generation
 from qjax._ops.rounding import check_activations, round_activations
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
@@ -122,12 +122,15 @@ def resolve(x: Any, w: Any, options: tuple[Any, ...]) -> Call:
                 "which applies to QArrays only."
             )
         return Call(format=None, activations=activations, dense_precision=precision, dtype=dtype)
+    backend = backend or defaults.backend
+    if backend is None and (backend := backend_from_environment()) == "xla":
+        config = None  # It was written for a kernel, and this is how to do without one.
     return Call(
         format=w.format,
         activations=activations,
         precision=_precision_of(precision),
         dtype=dtype,
-        backend=backend or defaults.backend,
+        backend=backend,
         config=config,
         tuning=defaults.tuning,
         generation=tuning_generation(),

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 from collections.abc import Iterator
 from types import EllipsisType
 from typing import Any, cast
@@ -55,6 +56,15 @@ def options(
 
 def current_options() -> Defaults:
     return cast(Defaults, _options.value)
+
+
+def backend_from_environment() -> str | None:
+    """The backend for calls that name none, neither themselves nor through `options`."""
+    name = os.environ.get("QJAX_BACKEND") or None
+    if name not in (None, *dispatch.BACKENDS):
+        names = ", ".join(dispatch.BACKENDS)
+        raise ValueError(f"QJAX_BACKEND is {name!r}. Set it to one of {names}, or unset it.")
+    return name
 
 
 def tuning_generation() -> int:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 API_VERSION = {"major": 0, "minor": 3}
-CONSTANTS = {"METADATA_EXTENSION": 1, "EXECUTE_STAGE": 3, "INTERNAL_ERROR": 13, "FITS_IN_GRAPHS": 1}
+CONSTANTS = {"METADATA_EXTENSION": 1, "EXECUTE_STAGE": 3, "FITS_IN_GRAPHS": 1}
+CONSTANTS |= {"RESOURCE_EXHAUSTED": 8, "INTERNAL_ERROR": 13}
 
 # Byte offsets on a 64-bit machine, by the struct's name without XLA_FFI_, and the member's.
 OFFSETS = {
@@ -18,6 +19,7 @@ OFFSETS = {
         "args.args": 72,
         "rets.size": 96,
         "rets.rets": 112,
+        "attrs.attrs": 160,
     },
     "Buffer": {"data": 24},
     "Metadata_Extension": {"extension_base.type": 8, "metadata": 24},

@@ -1,6 +1,6 @@
 """The `gpu` backend: the Pallas kernel, compiled by LLVM for NVIDIA's and AMD's cards.
 
-`product` decides what to launch, `kernel` compiles it, and `cuda` and `rocm` launch it.
+`product` decides what to launch, `kernel` compiles it, and `driver` launches it.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from qjax.formats.qarray.layout import TILE, Words, word_types
 from qjax.lowering import decodes, hardware
 from qjax.lowering.backend import Device, Disabled, Plan, disabled_reason
 from qjax.lowering.compiler.machine import dump_folder
-from qjax.lowering.gpu import cuda, first_use, product, rocm, targets
+from qjax.lowering.gpu import cuda, driver, first_use, product, rocm, targets
 from qjax.lowering.gpu.kernel import Compiled, kernel_of
 from qjax.lowering.gpu.targets import Card
 from qjax.pallas import dequantize
@@ -99,7 +99,7 @@ def _launched(
             kernel = kernel_of(label, card, config, function, static, operands)
             kernel.machine.dump(kernel.name, kernel.ir)
             _compiled[key] = vendor.compiled(kernel)
-        return vendor.launch(_compiled[key], *leaves)
+        return driver.launch(vendor.DRIVER, _compiled[key], *leaves)
 
     with jax.enable_x64(False), decodes.blaming_jax(problem.format):
         return product.run(problem, card, config, call, x, ids, words)
@@ -119,7 +119,7 @@ def _checked_and_launched(
     if config.algorithm == "fused":
         sizes = dataclasses.replace(sizes, block_m=config.block_m, split_k=2)
     trial = functools.partial(_launched, small, device, configure(small, device, sizes))
-    with first_use.checking(variant, small, device, trial):
+    with first_use.checking(variant, small, device, _VENDORS[device.platform].DRIVER, trial):
         y = _launched(problem, device, config, x, ids, words)
     if disabled_reason(device):
         raise Disabled

@@ -1,10 +1,21 @@
-"""Launches a kernel on an NVIDIA GPU. XLA itself loads the PTX, and puts it in its graphs."""
+"""What is particular to NVIDIA's driver, which takes a kernel as PTX."""
 
-import jax
-import numpy as np
-
-from qjax._compat.rules import PTX_CALL
+from qjax.lowering.gpu.driver import Driver
 from qjax.lowering.gpu.kernel import Compiled, Kernel
+
+DRIVER = Driver(
+    platform="CUDA",
+    files=["libcuda.so.1"],
+    calls={
+        "get_device": "cuCtxGetDevice",
+        "load_module": "cuModuleLoadData",
+        "get_function": "cuModuleGetFunction",
+        "launch_kernel": "cuLaunchKernel",
+        "get_error_name": "cuGetErrorName",
+        "get_version": "cuDriverGetVersion",
+    },
+    describe=lambda number: f"driver for CUDA {number // 1000}.{number % 1000 // 10}",
+)
 
 
 def _ptx(kernel: Kernel) -> str:
@@ -13,15 +24,3 @@ def _ptx(kernel: Kernel) -> str:
 
 def compiled(kernel: Kernel) -> Compiled:
     return kernel.with_code(_ptx(kernel))
-
-
-def launch(kernel: Compiled, *operands: jax.Array) -> jax.Array:
-    sizes = {"grid_x": kernel.programs, "block_x": kernel.threads, "shared_mem_bytes": 0}
-    sizes |= dict.fromkeys(("grid_y", "grid_z", "block_y", "block_z"), 1)
-    return jax.ffi.ffi_call(PTX_CALL, kernel.result)(
-        *operands,
-        name=kernel.name,
-        kernel_type="ptx",
-        kernel_data=kernel.code,
-        **{name: np.int32(size) for name, size in sizes.items()},
-    )

@@ -5,11 +5,12 @@ The kernels have been checked in an emulator, and by no vendor's hardware.
 
 import contextlib
 import dataclasses
+import re
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import llvmlite
@@ -18,6 +19,8 @@ import numpy as np
 from qjax.formats.qarray.layout import TILE, word_types
 from qjax.lowering import hardware, xla
 from qjax.lowering.backend import Device, disable, disabled_reason
+from qjax.lowering.gpu.driver import Driver
+from qjax.lowering.gpu.threads import in_thread
 from qjax.pallas.problem import Activations, Config, Precision, Problem
 
 N, K = 17 * TILE, 1024  # Ragged, and enough for loops and for chunks.
@@ -28,7 +31,9 @@ _TINY, _HUGE = 1e-20, 1e30
 # For the bytes of each tile of rows. Without the top bit of its exponent, a float is finite, in
 # whichever bytes it lies. The last tiles are for a decode that overflows on most numbers.
 _MASKS = np.array([0xBF] * 13 + [0x3F, 0x1F, 0x07, 0x01], np.uint8)
+_NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out.?of.?memory", re.IGNORECASE)
 
+T = TypeVar("T")
 Multiply = Callable[..., jax.Array]  # (x, ids, words) -> y
 
 _lock = threading.Lock()
@@ -47,65 +52,110 @@ def _operands(problem: Problem) -> tuple[np.ndarray, np.ndarray, dict[str, np.nd
     return x.astype(problem.dtype), np.full(1, problem.matrices - 1, np.int32), words
 
 
-def _result_of(multiply: Multiply, operands: Any, device: Device) -> np.ndarray:
-    operands = jax.device_put(operands, device.local)
-    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-        y = jax.jit(multiply)(*operands)
-    return jax.device_get(y)[0].astype(np.float64)
+def _card_in_use(device: Device) -> Any:
+    """Where to check. A card's first array makes XLA reserve most of its memory.
 
-
-def _start(multiply: Multiply, operands: Any, device: Device) -> Future[np.ndarray]:
-    """`_result_of` in another thread, which is also outside the caller's trace, mesh and options.
-
-    A pool would refuse it once the main thread has ended, as a server's may have.
+    A lowering is not told which card it is for, so this is one that has held arrays: the default,
+    or else the fullest.
     """
-    future = Future[np.ndarray]()
+    capabilities = {device.capability, *device.alternatives}
+    cards = [
+        card
+        for card in device.local.client.local_devices()
+        if getattr(card, "compute_capability", device.capability) in capabilities
+    ]
 
-    def run() -> None:
-        try:
-            future.set_result(_result_of(multiply, operands, device))
-        except Exception as error:
-            future.set_exception(error)
+    def use_of(card: Any) -> tuple[bool, bool, int]:
+        stats = card.memory_stats() or {}
+        is_default = card == jax.default_device.value
+        return stats.get("peak_bytes_in_use", 0) > 0, is_default, stats.get("bytes_in_use", 0)
 
-    threading.Thread(target=run).start()
-    return future
+    return max(cards, key=use_of)
 
 
-def _fault(actual: Future[np.ndarray], expected: Future[np.ndarray]) -> str | None:
+def _start(card: Any, task: Callable[[], T]) -> Future[T]:
+    """In another thread, outside the caller's trace and mesh, and without the global options that
+    are meant for the caller's code."""
+
+    def run() -> T:
+        with (
+            jax.default_device(card),
+            jax.transfer_guard("allow"),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+        ):
+            return task()
+
+    return in_thread(run)
+
+
+def _compile(multiply: Multiply, operands: Any, card: Any) -> Callable[[], np.ndarray]:
+    """Starts compiling. The function that is returned waits for that, and gives the product."""
+    compiled = _start(card, lambda: jax.jit(multiply).lower(*operands).compile())
+
+    def run() -> np.ndarray:
+        return jax.device_get(compiled.result()(*operands))[0].astype(np.float64)
+
+    return lambda: _start(card, run).result()
+
+
+def _fault(kernel: Callable[[], np.ndarray], reference: Callable[[], np.ndarray]) -> str | None:
+    """What is wrong with the kernel. An error that is not its doing is raised."""
+    expected = reference()  # This comes first, to show that the card still works.
     try:
-        y = actual.result()
+        y = kernel()
     except jax.errors.JaxRuntimeError as error:
+        if _NO_MEMORY.search(str(error)):
+            raise
         return f"failed to run ({str(error).splitlines()[0]})"
     with np.errstate(invalid="ignore"):
-        typical = np.sqrt(np.mean(expected.result() ** 2, axis=0))
-        close = np.abs(y - expected.result()[: len(y)]) <= _TOLERANCE * typical + _TINY
+        typical = np.sqrt(np.mean(expected**2, axis=0))
+        close = np.abs(y - expected[: len(y)]) <= _TOLERANCE * typical + _TINY
     if wrong := np.count_nonzero(~close & (typical < _HUGE)):
         return f"got {wrong} of {close.size} values wrong"
     return None
 
 
-def _give_up(device: Device, reason: str) -> None:
+def _still_works(reference: Callable[[], np.ndarray]) -> bool:
+    """After a bad address, CUDA refuses all further work in the process."""
+    try:
+        reference()
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # Some of jaxlib's paths give either.
+        return bool(_NO_MEMORY.search(str(error)))
+    return True
+
+
+def _give_up(device: Device, driver: Driver, reason: str, still_works: bool) -> None:
     disable(device, reason)
-    versions = (
-        f"{device.kind}, {hardware.architecture(device)}, "
+    report = (
+        f"{reason}. None of your results came from that kernel. Please report this, with the files "
+        f"that a run with QJAX_DUMP_DIR=folder writes. ({device.kind}, "
+        f"{hardware.architecture(device)}, {driver.version()}, plugin for "
         f"{' '.join(device.local.client.platform_version.split())}, "
-        f"jax {jax.__version__}, llvmlite {llvmlite.__version__}"
+        f"jax {jax.__version__}, llvmlite {llvmlite.__version__})"
     )
+    start = "QJAX'S GPU KERNEL DOES NOT WORK ON THIS DEVICE"
+    if not still_works:
+        raise RuntimeError(
+            f"{start}, and the driver now refuses all work in this process. Restart it with the "
+            f"environment variable QJAX_BACKEND=xla. The cause: {report}"
+        )
     warnings.warn(
-        "QJAX'S GPU KERNEL DOES NOT WORK ON THIS DEVICE, so the slower xla backend runs from now "
-        f"on: {reason}. None of your results came from that kernel. Please report this warning, "
-        f"with the files that a run with QJAX_DUMP_DIR=folder writes. ({versions})",
+        f"{start}, so the slower xla backend runs from now on: {report}",
         RuntimeWarning,
         stacklevel=2,
     )
 
 
 @contextlib.contextmanager
-def checking(variant: str, problem: Problem, device: Device, multiply: Multiply) -> Iterator[None]:
+def checking(
+    variant: str, problem: Problem, device: Device, driver: Driver, multiply: Multiply
+) -> Iterator[None]:
     """Compares `multiply` with `xla` while the body runs, unless this `variant` has passed before.
 
-    Afterwards, `disabled_reason` tells of a mismatch. `problem` has one group, at most eight rows
-    of x, and `N` x `K` weights.
+    Afterwards, `disabled_reason` tells of a mismatch. If the check cannot run, it raises, and the
+    next use tries again. `problem` has one group, at most eight rows of x, and `N` x `K` weights.
     """
     key = device.platform, device.kind, problem.format, variant
     with contextlib.nullcontext() if key in _passed else _lock:
@@ -121,10 +171,17 @@ def checking(variant: str, problem: Problem, device: Device, multiply: Multiply)
             device,
             Config(algorithm="elementwise", block_n=problem.n, block_k=problem.k, subgroup_size=1),
         ).run
-        expected = _start(reference, (x, *weights), device)
-        actual = _start(multiply, (x[:, : problem.m], *weights), device)
+        card = _card_in_use(device)
+        expected = _compile(reference, (x, *weights), card)
+        actual = _compile(multiply, (x[:, : problem.m], *weights), card)
         yield
-        if fault := _fault(actual, expected):
-            _give_up(device, f"on its first use, {problem.format.name} by {variant} {fault}")
+        try:
+            fault = _fault(actual, expected)
+        except jax.errors.JaxRuntimeError as error:
+            error.add_note(f"qjax was checking a kernel on {card}, which takes a few megabytes.")
+            raise
+        if fault:
+            reason = f"on its first use, {problem.format.name} by {variant} {fault}"
+            _give_up(device, driver, reason, _still_works(expected))
         else:
             _passed.add(key)

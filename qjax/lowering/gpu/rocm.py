@@ -1,37 +1,31 @@
-"""Links a kernel for an AMD GPU, and launches it through an FFI handler of our own."""
+"""What is particular to AMD's runtime, which takes a kernel as a linked code object."""
 
-import ctypes
 import functools
 import os
 import shutil
 import subprocess
 import tempfile
-import threading
 from pathlib import Path
-from typing import Any
 
-import jax
-
-from qjax._compat.rules import register_ffi_target
 from qjax.lowering.backend import Device
 from qjax.lowering.compiler.machine import Machine
-from qjax.lowering.cpu import machine, runtime, xla_ffi
+from qjax.lowering.gpu.driver import Driver
 from qjax.lowering.gpu.kernel import Compiled, Kernel
 from qjax.lowering.gpu.targets import Card
 
-_HIP_VERSIONS = range(6, 16)
-_HIP_CALLS = (
-    "hipGetDevice",
-    "hipGetErrorString",
-    "hipModuleGetFunction",
-    "hipModuleLaunchKernel",
-    "hipModuleLoadData",
+DRIVER = Driver(
+    platform="ROCM",
+    files=[f"libamdhip64.so.{version}" for version in range(6, 16)],
+    calls={
+        "get_device": "hipGetDevice",
+        "load_module": "hipModuleLoadData",
+        "get_function": "hipModuleGetFunction",
+        "launch_kernel": "hipModuleLaunchKernel",
+        "get_error_name": "hipDrvGetErrorName",
+        "get_version": "hipDriverGetVersion",
+    },
+    describe=lambda number: f"HIP {number // 10**7}.{number // 10**5 % 100}",
 )
-_MOST_DEVICES = 256
-_INVALID_DEVICE = 101  # HIP's status.
-
-_lock = threading.Lock()
-_images: dict[str, Any] = {}  # Of the registered kernels, whose handlers hold their addresses.
 
 
 class LinkError(RuntimeError):
@@ -76,54 +70,12 @@ def compiled(kernel: Kernel) -> Compiled:
     return kernel.with_code(code_object(kernel))
 
 
-def _hip() -> ctypes.CDLL | None:
-    """The runtime that JAX's plugin has loaded. Any other would not know XLA's streams."""
-    for version in _HIP_VERSIONS:
-        try:
-            return ctypes.CDLL(f"libamdhip64.so.{version}", os.RTLD_NOLOAD)
-        except OSError:
-            continue
-    return None
-
-
 def unsupported_reason(card: Card, device: Device) -> str | None:
     """Why no kernel can be launched, if so."""
-    if device.local and not _hip():
+    if device.local and not DRIVER.library():
         return "it needs HIP 6 or later, and this process has loaded no such libamdhip64"
     try:
         _check_linker(_linker(), card)
     except LinkError as error:
         return str(error)
     return None
-
-
-def _pointer(to: Any) -> str:
-    return f"inttoptr (i64 {ctypes.cast(to, ctypes.c_void_p).value} to ptr)"
-
-
-def _register(kernel: Compiled, buffers: int, hip: ctypes.CDLL) -> None:
-    image = ctypes.create_string_buffer(kernel.code)
-    ir = xla_ffi.handler_ir(
-        Path(__file__).with_name("launch.ll"),
-        name=kernel.name,
-        name_bytes=len(kernel.name) + 1,
-        image=_pointer(image),
-        buffers=buffers,
-        programs=kernel.programs,
-        threads=kernel.threads,
-        most_devices=_MOST_DEVICES,
-        INVALID_DEVICE=_INVALID_DEVICE,
-        snprintf=_pointer(ctypes.CDLL(None).snprintf),
-        **{name: _pointer(hip[name]) for name in _HIP_CALLS},
-    )
-    handler = runtime.load(machine.host().object_code(ir), kernel.name)
-    stages = dict.fromkeys(("initialize", "execute"), handler)
-    register_ffi_target(kernel.name, stages, "ROCM")
-    _images[kernel.name] = image
-
-
-def launch(kernel: Compiled, *operands: jax.Array) -> jax.Array:
-    with _lock:
-        if kernel.name not in _images and (hip := _hip()):  # Without it, this is only lowered.
-            _register(kernel, len(operands) + 1, hip)
-    return jax.ffi.ffi_call(kernel.name, kernel.result)(*operands)

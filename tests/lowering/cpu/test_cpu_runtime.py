@@ -39,6 +39,7 @@ def test_the_structs_are_as_in_jaxlibs_header():
     names = {
         "METADATA_EXTENSION": "Extension_Metadata",
         "EXECUTE_STAGE": "ExecutionStage_EXECUTE",
+        "RESOURCE_EXHAUSTED": "Error_Code_RESOURCE_EXHAUSTED",
         "INTERNAL_ERROR": "Error_Code_INTERNAL",
         "FITS_IN_GRAPHS": "HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE",
     }

@@ -5,9 +5,10 @@ import os
 import re
 import shutil
 import subprocess
-import sys
+import threading
 import types
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +98,7 @@ def test_another_card_gets_xla_and_is_told_why(device, reason):
 )
 def test_any_recent_card_runs_by_default(name):
     device = Device("cuda", f"NVIDIA {name}")
-    assert "custom_call @__gpu$xla.gpu.ptx" in lower_for(device, qjax.qmatmul, X, W).as_text()
+    assert "custom_call @qjax_launch" in lower_for(device, qjax.qmatmul, X, W).as_text()
     with emulated(device):
         assert_close(qjax.qmatmul(X, W), X @ DENSE.T, DEFAULT)
 
@@ -128,10 +129,22 @@ def test_cards_of_two_kinds_must_take_the_same_code(platform, capabilities, serv
         assert not device_for(platform).alternatives
 
 
+def test_the_environment_names_the_backend_of_calls_that_name_none(monkeypatch):
+    monkeypatch.setenv("QJAX_BACKEND", "xla")
+    with emulated(H100):
+        assert qjax.explain(X, W, config=Config(num_warps=4)).backend == "xla"
+        assert qjax.explain(X, W, backend="gpu").backend == "gpu"
+        with qjax.options(backend="gpu"):
+            assert qjax.explain(X, W).backend == "gpu"
+        monkeypatch.setenv("QJAX_BACKEND", "cuda")
+        with pytest.raises(ValueError, match=r"QJAX_BACKEND is 'cuda'\. Set it to one of cpu, gpu"):
+            qjax.qmatmul(X, W)
+
+
 def test_an_export_holds_no_kernel():
     exported = jax.export.export(jax.jit(qjax.qmatmul), platforms=["cuda", "rocm"])(X, W)
-    assert "custom_call @__gpu" not in exported.mlir_module()
-    assert "custom_call @__gpu" in lower_for(H100, qjax.qmatmul, X, W).as_text()
+    assert "custom_call @qjax" not in exported.mlir_module()
+    assert "custom_call @qjax" in lower_for(H100, qjax.qmatmul, X, W).as_text()
 
 
 @pytest.mark.parametrize(
@@ -231,18 +244,8 @@ def test_stored_sizes_keep_the_algorithm_that_they_implied(m, backend, sizes, ex
     assert plan.backend == backend and expected.items() <= given(plan.config).items()
 
 
-_AFTER_MAIN = """
-import threading
-from tests.lowering.gpu.test_gpu_backend import *
-
-def serve():
-    threading.main_thread().join()
-    with emulated(H100, first_use_check=True):
-        assert_close(qjax.qmatmul(X, W), X @ DENSE.T, DEFAULT)
-        print(qjax.explain(X, W).backend)
-
-threading.Thread(target=serve).start()
-"""
+def _no_transfers():
+    return jax.transfer_guard("disallow_explicit")
 
 
 class TestFirstUse:
@@ -331,12 +334,23 @@ class TestFirstUse:
         with pytest.warns(RuntimeWarning, match="values wrong"):
             qjax.qmatmul(normal(2, 96), w)
 
-    @pytest.mark.slow
-    def test_it_works_without_jit_and_once_the_main_thread_has_ended(self):
-        if (3, 12) <= sys.version_info < (3, 12, 3):
-            pytest.skip("this Python starts no thread once the main one has ended")
-        process = start_python("-W", "error", "-c", _AFTER_MAIN, JAX_DISABLE_JIT="1")
-        assert output_of(process) == "gpu\n"
+    @pytest.mark.filterwarnings("error")
+    @pytest.mark.parametrize("has_threads", [True, False])
+    @pytest.mark.parametrize("option", [jax.disable_jit, _no_transfers])
+    def test_it_is_apart_from_the_callers_mesh_and_options(self, launches, has_threads, option):
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        mesh = jax.make_mesh((1,), ("a",))
+        x, w = jax.device_put((X, W), jax.NamedSharding(mesh, jax.P()))
+        with (
+            mock.patch("threading.Thread.start", threading.Thread.start if has_threads else refuse),
+            jax.set_mesh(mesh),
+            option(),
+        ):
+            y = jax.jit(jax.shard_map(qjax.qmatmul, out_specs=jax.P()))(x, w)
+        assert_close(y, X @ DENSE.T, DEFAULT)
+        assert len(launches.names) == 2
 
     def test_asked_for_by_name_it_raises(self, launches):
         launches.fault = self._flip_a_sign
@@ -362,7 +376,6 @@ class TestRocm:
         assert loads == [(0, ffi.INITIALIZE), (1, ffi.INITIALIZE)]
         launches = [(device, stage) for call, device, stage in hip.log if call == "launch"]
         assert launches == [(device, ffi.EXECUTE) for device in (0, 0, 1, 0, 1)]
-        assert hip.traits == 1
 
     @pytest.mark.parametrize(
         ("tiles", "call", "action"),
@@ -382,15 +395,10 @@ class TestRocm:
             hip.failing = {}
             check()
 
-    def test_a_device_number_beyond_the_table_is_an_error(self):
-        with emulated(MI300) as hip, pytest.raises(jax.errors.JaxRuntimeError, match="status 101"):
-            hip.device = 256
-            self.compiled(53 * 16)()
-
     def test_a_failed_launch_on_first_use_gives_xla(self):
         with emulated(RADEON, first_use_check=True) as hip:
             hip.failing = {"hipModuleLaunchKernel": 719}
-            with pytest.warns(RuntimeWarning, match="status 719.*gfx1100"):
+            with pytest.warns(RuntimeWarning, match="status 719.*gfx1100, HIP 6.4,"):
                 assert_close(qjax.qmatmul(X, W), X @ DENSE.T, DEFAULT)
 
     def test_the_linker_is_rocms_or_else_the_one_on_path(self, tmp_path, monkeypatch):
@@ -420,7 +428,8 @@ class TestRocm:
         command = [compiler, "-shared", f"-Wl,-soname,{library.name}", "-xc", "-", "-o", library]
         subprocess.run(command, input="int hipGetDevice;", text=True, check=True)
         script = f"""import ctypes; from qjax.lowering.gpu import rocm
-print(rocm._hip()); ctypes.CDLL({str(library)!r}); print(bool(rocm._hip()["hipGetDevice"]))"""
+print(rocm.DRIVER.library()); ctypes.CDLL({str(library)!r})
+print(bool(rocm.DRIVER.library()["hipGetDevice"]))"""
         assert (
             output_of(start_python("-c", script, LD_LIBRARY_PATH=str(tmp_path))) == "None\nTrue\n"
         )
@@ -584,20 +593,6 @@ def test_a_cpus_sizes_are_refused(m, field):
         gpu.configure(problem_for("q4_0", m, 4096, 4096), H100, Config(**{field: 2}))
 
 
-@pytest.mark.slow
-def test_autotune_checks_and_times_its_candidates(tmp_path, monkeypatch):
-    monkeypatch.setenv("QJAX_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("qjax.testing._parity.FLOAT32_NMSE", DEFAULT)  # The results are a CPU's.
-    monkeypatch.setattr("qjax._tuning.workload._MOST_REPEATS", 1)
-    w, dense = weights((256, 512))
-    x = normal(3, 512)
-    with emulated(H100):
-        result = qjax.autotune(lambda x, w: qjax.qmatmul(x, w, backend="gpu"), x, w, progress=False)
-        (search,) = result.searches.values()
-        assert len(search.trials) > 5 and not any(trial.failure for trial in search.trials)
-        assert_close(qjax.qmatmul(x, w, backend="gpu"), x @ dense.T, DEFAULT)
-
-
 _SHARDED = """
 from tests.support.backends import H100
 from tests.support.fake_gpu import emulated
@@ -612,7 +607,7 @@ with emulated(H100, first_use_check=True):
         assert_close(y, X @ dense.T, 5e-5)
         assert_close(dx, DY @ dense, 5e-5)
         text = jax.jit(with_gradient).lower(X, w, DY).compile().as_text()
-        print(text.count('custom_call_target="__gpu$xla.gpu.ptx"'), "kernels")
+        print(text.count('custom_call_target="qjax_launch"'), "kernels")
 """
 
 

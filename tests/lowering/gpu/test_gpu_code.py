@@ -125,7 +125,7 @@ def test_instructions_for_each_weight_of_four_bits_or_more(name):
 def test_xla_compiles_a_product_and_its_gradient_around_the_kernels(device, format, m):
     operands = jax.ShapeDtypeStruct((m, K), jnp.bfloat16), weights_like(format, N, K)
     compiled = compile_for(device, with_gradient, *operands)
-    assert compiled.as_text().count('custom_call_target="__gpu$xla.gpu.ptx"') == 2
+    assert compiled.as_text().count('custom_call_target="qjax_launch"') == 2
     if m < 2048:
         forward = compile_for(device, qjax.qmatmul, *operands)
         assert forward.memory_analysis().temp_size_in_bytes < 0.05 * 2 * N * K

@@ -4,6 +4,8 @@ Threads at the same instruction execute it at once. They part at a branch on whi
 and those that are furthest behind run first, so that they meet the others again.
 """
 
+import math
+
 import numpy as np
 
 from tests.support.emulator import program
@@ -16,17 +18,19 @@ from tests.support.emulator.threads import Launch, Threads
 _UNDEFINED = np.uint64(0x7FFD_7FFD_7FFD_7FFD)
 
 
-def run(ptx, blocks, threads, buffers, *, subgroup_size=32, shared_bytes=0):
-    """Runs the module's one kernel on `blocks` blocks of `threads` threads.
+def run(ptx, blocks, threads, buffers, *, subgroup_size=32, shared_bytes=0, strict=True):
+    """Runs the module's one kernel on `blocks` blocks of `threads` threads: numbers, or (x, y, z).
 
     Each parameter points to one of `buffers`, which are written in place. `EmulationError` is
-    raised for a bad access, a race, a load of shared memory that nothing wrote, a collective
-    instruction that lacks some of its threads, and anything unknown.
+    raised for a bad access, a collective instruction that lacks some of its threads, and anything
+    unknown. If `strict`, it is raised too for a race, and for a load of unwritten shared memory.
     """
     kernel, basic_blocks = program.load(ptx)
+    axes = [(size, 1, 1) if np.isscalar(size) else tuple(size) for size in (blocks, threads)]
+    blocks, threads = map(math.prod, axes)
     _check_launch(kernel, blocks, threads, buffers)
-    memory = Memory(kernel, buffers, blocks, threads, subgroup_size, shared_bytes)
-    grid = Threads(Launch(blocks, threads, subgroup_size, memory), np.arange(blocks * threads))
+    memory = Memory(kernel, buffers, blocks, threads, subgroup_size, shared_bytes, strict)
+    grid = Threads(Launch(*axes, subgroup_size, memory), np.arange(blocks * threads))
     for name in basic_blocks[0].live:
         grid[name] = np.broadcast_to(_UNDEFINED.astype(kernel.registers[name]), grid.ids.shape)
     with np.errstate(all="ignore"):  # A GPU overflows in silence.

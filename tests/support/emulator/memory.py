@@ -76,14 +76,16 @@ class _Region:
 class _Buffer(_Region):
     """Global memory, in which one thread at most may store to each byte."""
 
-    def __init__(self, name, contents):
-        super().__init__(name, "global", contents, _BUFFER_ALIGNMENT)
-        self._writers = None
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._writers = np.empty(0, np.int32)
 
     def _note_store(self, ids, numbers, rows):
         size = rows.shape[1]
-        if self._writers is None:
-            self._writers = np.full(self.size, _NOBODY, np.int32)
+        # A kernel may use little of a buffer that reaches to the end of XLA's pool.
+        if (missing := (int(numbers.max()) + 1) * size - len(self._writers)) > 0:
+            more = max(missing, len(self._writers))
+            self._writers = np.pad(self._writers, (0, more), constant_values=_NOBODY)
         writers, ids = _rows(self._writers, size), ids[:, None]
         earlier = writers[numbers]
         writers[numbers] = ids
@@ -167,9 +169,13 @@ def _rows(items, size):
 
 
 class Memory:
-    def __init__(self, kernel, buffers, blocks, block_size, subgroup_size, shared_bytes):
-        addresses, shape = addresses_of(kernel), (blocks, block_size, subgroup_size)
-        regions = {0: _Shared("shared memory", shared_bytes, 16, *shape)}
+    def __init__(self, kernel, buffers, blocks, block_size, subgroup_size, shared_bytes, strict):
+        def shared(name, size, alignment):
+            if strict:
+                return _Shared(name, size, alignment, blocks, block_size, subgroup_size)
+            return _Scratch(name, "shared", size, alignment, blocks * block_size, block_size)
+
+        addresses, regions = addresses_of(kernel), {0: shared("shared memory", shared_bytes, 16)}
         for name, space, alignment, contents in kernel.variables:
             size = len(contents)
             if space == "local":
@@ -180,12 +186,14 @@ class Memory:
                 contents.flags.writeable = False  # Every run of the kernel sees this one array.
                 regions[addresses[name]] = _Region(name, space, contents, alignment)
             elif size:
-                regions[addresses[name]] = _Shared(name, size, alignment, *shape)
+                regions[addresses[name]] = shared(name, size, alignment)
         for index, (name, buffer) in enumerate(zip(kernel.parameters, buffers, strict=True)):
             address = addresses[name] + len(buffers) * _SPACING
             pointer = np.frombuffer(address.to_bytes(8, "little"), np.uint8)
             regions[addresses[name]] = _Region(name, "param", pointer, 8)
-            regions[address] = _Buffer(f"buffer {index}", buffer.reshape(-1).view(np.uint8))
+            regions[address] = (_Buffer if strict else _Region)(
+                f"buffer {index}", "global", buffer.reshape(-1).view(np.uint8), _BUFFER_ALIGNMENT
+            )
         self._starts, self._regions = zip(*sorted(regions.items()), strict=True)
         # An address belongs to the nearest region, which just before a buffer is that buffer.
         self._limits = [

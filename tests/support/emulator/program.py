@@ -43,7 +43,7 @@ class Program(NamedTuple):
     basic_blocks: dict[int, BasicBlock]  # By the index of the first instruction.
 
 
-@functools.lru_cache(maxsize=16)  # Programs take megabytes, and tests reuse only recent ones.
+@functools.lru_cache(maxsize=64)  # Programs take megabytes, and tests reuse only recent ones.
 def load(ptx):
     kernel = syntax.parse(ptx)
     basic_blocks = _basic_blocks(kernel)

@@ -14,6 +14,7 @@ _COMMENT = re.compile(r"//.*|/\*(?s:.*?)\*/|^\s*\.(?:loc|file)\s.*", re.MULTILIN
 _ENTRY = re.compile(r"\.entry\s+[\w$]+\s*\(([^)]*)\)([^{]*)\{")
 _STATEMENT = re.compile(r"\s*(?:([{}])|([\w$]+):|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(!?[%\w$]+)\s+)?([\w.:]+)(.*)", re.DOTALL)
+_DEFAULT_QUALIFIER = re.compile(r"(?<=\.param)::entry|(?<=\.shared)::cta")
 _OPERAND = re.compile(r"\[[^\]]*\]|[^\s,{}|]+")
 _REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+(.*)", re.DOTALL)
 _VARIABLE = re.compile(
@@ -125,10 +126,13 @@ def _instruction(text, registers):
     if not match:
         raise EmulationError("unknown instruction").at(text)
     guard, opcode, rest = match.groups()
-    operands = _OPERAND.findall(rest)
-    # Where punctuation changes the meaning, it becomes part of the opcode.
+    operands, opcode = _OPERAND.findall(rest), _DEFAULT_QUALIFIER.sub("", opcode)
+    # Where punctuation or an operand's type changes the meaning, it becomes part of the opcode.
     if "|" in rest:
         opcode += "|p"
     elif opcode.startswith("mov") and "{" in rest and len(operands) > 2:
         opcode += f".{'unpack' if rest.lstrip().startswith('{') else 'pack'}{len(operands) - 1}"
+    elif opcode.startswith(("cp.async.ca", "cp.async.cg")):
+        operands = [*operands, operands[-1]][:4]  # By default, all the bytes are read.
+        opcode += "|p" * (operands[3] in registers and registers[operands[3]].dtype == bool)
     return Instruction(text, guard, opcode, operands, registers)

@@ -1,27 +1,40 @@
 """Threads that are at the same instruction, and their registers."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from tests.support.emulator.memory import Memory
 
-SPECIAL_REGISTERS = {
-    "%tid.x": lambda threads: threads.ids % threads.launch.block_size,
-    "%ctaid.x": lambda threads: threads.ids // threads.launch.block_size,
-    "%tid.y": lambda threads: 0,
-    "%ntid.x": lambda threads: threads.launch.block_size,
-    "%nctaid.x": lambda threads: threads.launch.blocks,
-    "%laneid": lambda threads: threads["%tid.x"] % threads.launch.subgroup_size,
-}
-
 
 class Launch(NamedTuple):
-    blocks: int
-    block_size: int
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
     subgroup_size: int
     memory: Memory
+
+    @property
+    def block_size(self):
+        return math.prod(self.block)
+
+
+def _registers_of(axis):
+    def place(numbers, sizes):
+        return numbers // math.prod(sizes[:axis]) % sizes[axis]
+
+    name = "xyz"[axis]
+    return {
+        f"%tid.{name}": lambda t: place(t.ids, t.launch.block),
+        f"%ctaid.{name}": lambda t: place(t.ids // t.launch.block_size, t.launch.grid),
+        f"%ntid.{name}": lambda t: t.launch.block[axis],
+        f"%nctaid.{name}": lambda t: t.launch.grid[axis],
+    }
+
+
+SPECIAL_REGISTERS = _registers_of(0) | _registers_of(1) | _registers_of(2)
+SPECIAL_REGISTERS["%laneid"] = lambda t: t.ids % t.launch.block_size % t.launch.subgroup_size
 
 
 class Constant(NamedTuple):

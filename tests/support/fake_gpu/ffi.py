@@ -26,8 +26,8 @@ def _struct(*fields):
 class _Text(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("size", c_size_t))
 
-    def __str__(self):
-        return ctypes.string_at(self.data, self.size).decode()
+    def __bytes__(self):
+        return ctypes.string_at(self.data, self.size)
 
 
 class _Scalar(ctypes.Structure):
@@ -83,12 +83,12 @@ def buffers(frame):
 
 
 def attributes(frame):
-    """Those that are strings or int32s."""
+    """Strings as bytes, and of a scalar its first int32."""
     given = frame.attributes
     return {
-        str(given.names[i].contents): _Scalar.from_address(given.items[i]).value[0]
+        bytes(given.names[i].contents).decode(): _Scalar.from_address(given.items[i]).value[0]
         if given.types[i] == _SCALAR
-        else str(_Text.from_address(given.items[i]))
+        else bytes(_Text.from_address(given.items[i]))
         for i in range(given.size)
     }
 
@@ -100,7 +100,7 @@ def describe(frame):
     version.struct_size, version.major, version.minor = ctypes.sizeof(_Version), 0, 3
 
 
-def register(name, handle, register_ffi_target=jax.ffi.register_ffi_target):
+def register(name, handle):
     """Makes `handle(frame)` a target on the CPU. What it raises becomes XLA's error."""
 
     @Handler
@@ -114,4 +114,4 @@ def register(name, handle, register_ffi_target=jax.ffi.register_ffi_target):
             return frame.api.contents.create_error(ctypes.addressof(request))
 
     _handlers.append(handler)
-    register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")

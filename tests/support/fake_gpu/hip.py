@@ -12,7 +12,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_void_p
 from pathlib import Path
 from unittest import mock
 
-from qjax.lowering.gpu import rocm
+from qjax.lowering.gpu.driver import Driver
 from tests.support import emulator
 from tests.support.fake_gpu import ffi
 
@@ -38,7 +38,6 @@ class Hip:
       device: the current one.
       failing: the status that a call returns instead of doing its work, by its name.
       log: (call, device, stage of XLA's) for each module that is loaded and kernel launched.
-      traits: what the last handler has declared.
     """
 
     def __init__(self):
@@ -48,7 +47,8 @@ class Hip:
         handle, launch = POINTER(c_void_p), (c_void_p, *[c_uint] * 7, c_void_p)
         self.library = {
             "hipGetDevice": CFUNCTYPE(c_int, POINTER(c_int))(self._get_device),
-            "hipGetErrorString": CFUNCTYPE(c_void_p, c_int)(self._get_error_string),
+            "hipDriverGetVersion": CFUNCTYPE(c_int, POINTER(c_int))(self._get_version),
+            "hipDrvGetErrorName": CFUNCTYPE(c_int, c_int, handle)(self._get_error_name),
             "hipModuleLoadData": CFUNCTYPE(c_int, handle, c_void_p)(self._load),
             "hipModuleGetFunction": CFUNCTYPE(c_int, handle, c_void_p, c_char_p)(self._find),
             "hipModuleLaunchKernel": CFUNCTYPE(c_int, *launch, handle, c_void_p)(self._launch),
@@ -58,7 +58,7 @@ class Hip:
     def installed(self):
         self.device, self.failing, self.log = 0, {}, []
         with (
-            mock.patch.object(rocm, "_hip", lambda: self.library),
+            mock.patch.object(Driver, "library", lambda _: self.library),
             mock.patch("jax.ffi.register_ffi_target", self._register),
             mock.patch.dict(os.environ, QJAX_DUMP_DIR=self._folder.name),
         ):
@@ -66,38 +66,35 @@ class Hip:
 
     def _register(self, name, stages, platform):
         assert platform == "ROCM"
-        initialize, execute = (
-            ffi.Handler(_address_in(stages[stage], None)) for stage in ("initialize", "execute")
-        )
+        self._stages = {
+            stage: ffi.Handler(_address_in(stages[key], None))
+            for stage, key in ((ffi.INITIALIZE, "initialize"), (ffi.EXECUTE, "execute"))
+        }
 
-        def handle(frame):
-            if frame.extension:
-                error = execute(ctypes.addressof(frame))
-                metadata = c_void_p.from_address(frame.extension + 24).value
-                self.traits = c_uint.from_address(metadata + 32).value
+    def call_handler(self, frame):
+        """Calls qjax's handler with a frame of XLA's CPU runtime, which has no stream."""
+        api, own = ffi.Api.from_buffer_copy(frame.api.contents), ffi.Frame.from_buffer_copy(frame)
+        api.get_stream, own.api = _get_stream, ctypes.pointer(api)
+        self._call.buffers, self._call.fault = ffi.buffers(frame), None
+        for own.stage, handler in self._stages.items():
+            self._call.stage = own.stage
+            if error := handler(ctypes.addressof(own)):
                 return error
-            api, own = (
-                ffi.Api.from_buffer_copy(frame.api.contents),
-                ffi.Frame.from_buffer_copy(frame),
-            )
-            api.get_stream, own.api = _get_stream, ctypes.pointer(api)
-            self._call.buffers, self._call.fault = ffi.buffers(frame), None
-            for own.stage, handler in (ffi.INITIALIZE, initialize), (ffi.EXECUTE, execute):
-                self._call.stage = own.stage
-                if error := handler(ctypes.addressof(own)):
-                    return error
-            if self._call.fault:
-                raise self._call.fault
-
-        ffi.register(name, handle)
+        if self._call.fault:
+            raise self._call.fault
 
     def _get_device(self, device):
         device[0] = self.device
         return self.failing.get("hipGetDevice", 0)
 
-    def _get_error_string(self, status):
+    def _get_version(self, version):
+        version[0] = 60443482
+        return 0
+
+    def _get_error_name(self, status, name):
         self._reason.value = f"status {status}".encode()
-        return ctypes.addressof(self._reason)
+        name[0] = ctypes.addressof(self._reason)
+        return 0
 
     def _load(self, module, image):
         header = ctypes.string_at(image, 64)

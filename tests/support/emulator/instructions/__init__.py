@@ -3,6 +3,7 @@
 from tests.support.emulator.instructions import (  # noqa: F401
     accesses,
     amd,
+    approximations,
     bits,
     collectives,
     comparisons,

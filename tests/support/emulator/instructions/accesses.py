@@ -3,7 +3,8 @@
 import numpy as np
 
 from tests.support.emulator.dtypes import DTYPES
-from tests.support.emulator.instructions.table import Operation, defines, uniform
+from tests.support.emulator.errors import EmulationError
+from tests.support.emulator.instructions.table import Operation, defines, operation_for, uniform
 
 # There are no caches here, so these mean nothing.
 _CACHING = r"(?:\.(?:ca|cg|cs|L1::(?:no_allocate|evict_(?:first|last))|L2::(?:64|128|256)B))*"
@@ -58,3 +59,47 @@ def _prefetch():
         return ()
 
     return Operation(check, [], ["address"], takes_threads=True)
+
+
+@defines(r"cp\.async\.c[ag]\.shared\.global(\|p)?")
+def _copy_to_shared(takes_predicate):
+    """Copies at once. The last operand counts the bytes to read, or asks for zeros instead."""
+
+    def copy(threads, targets, sources, size, last):
+        memory, size = threads.launch.memory, int(size[0])
+        count = size * ~last if takes_predicate else last
+        reads = count > 0
+        if np.any(count % size):
+            raise EmulationError("unknown copy of part of the bytes")
+        rows = np.zeros((len(targets), size), np.uint8)
+        if reads.any():
+            rows[reads] = memory.load("global", threads.ids[reads], sources[reads], size)
+        memory.store("shared", threads.ids, targets, rows)
+        return ()
+
+    sources = ["address", "address", "u32", "pred" if takes_predicate else "u32"]
+    return Operation(copy, [], sources, takes_threads=True)
+
+
+@defines(r"cp\.async\.(?:commit_group|wait_all|(wait_group))")
+def _await_copies(takes_count):
+    return Operation(lambda *_: (), [], ["u32"] if takes_count else [], takes_threads=True)
+
+
+@defines(r"atom(?:\.relaxed)?(?:\.gpu|\.sys)?\.(global|shared)\.(add|min|max)\.(INTEGER|f32)")
+def _atomic(space, name, type):
+    """Threads with the same address take turns. A strict run takes that for a race."""
+    combine, dtype = operation_for(f"{name}.{type}").function, DTYPES[type]
+
+    def update(threads, addresses, values):
+        memory, earlier = threads.launch.memory, np.empty_like(values)
+        waiting = np.arange(len(values))
+        while len(waiting):
+            _, firsts = np.unique(addresses[waiting], return_index=True)
+            turn, waiting = waiting[firsts], np.delete(waiting, firsts)
+            place = space, threads.ids[turn], addresses[turn]
+            earlier[turn] = memory.load(*place, dtype.itemsize).view(dtype)[:, 0]
+            memory.store(*place, combine(earlier[turn], values[turn])[:, None].view(np.uint8))
+        return earlier
+
+    return Operation(update, [type], ["address", type], takes_threads=True)

@@ -67,7 +67,7 @@ def _shuffle(mode, reports_validity):
     return across_lanes(shuffle, results, ["b32", "s32", "s32", "b32"])
 
 
-@defines(r"ldmatrix\.sync\.aligned\.m8n8\.x([24])(\.trans)?\.shared\.b16")
+@defines(r"ldmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared\.b16")
 def _load_matrices(count, transposes):
     """Each eight lanes point to the rows of one matrix, of which every lane gets two elements."""
     count = int(count)
@@ -81,3 +81,26 @@ def _load_matrices(count, transposes):
         return [join(matrix.reshape(-1, 2).T) for matrix in matrices]
 
     return across_lanes(load, ["b32"] * count, ["address"])
+
+
+@defines(r"stmatrix\.sync\.aligned\.m8n8\.x([124])(\.trans)?\.shared\.b16")
+def _store_matrices(count, transposes):
+    """The inverse of `ldmatrix`."""
+    count = int(count)
+
+    def store(threads, addresses, *words):
+        matrices = np.stack(words, axis=1).reshape(-1, WARP_SIZE, count).swapaxes(1, 2)
+        matrices = np.ascontiguousarray(matrices).view(np.uint16).reshape(-1, 8, 8)
+        if transposes:
+            matrices = matrices.swapaxes(1, 2).copy()
+        points, rows = threads["%laneid"] < 8 * count, matrices.reshape(-1, 8).view(np.uint8)
+        threads.launch.memory.store("shared", threads.ids[points], addresses[points], rows)
+        return ()
+
+    return across_lanes(store, [], ["address"] + ["b32"] * count)
+
+
+@defines(r"griddepcontrol\.(?:wait|launch_dependents)")
+def _order_launches():
+    """Launches never overlap here."""
+    return Operation(lambda threads: (), [], [], takes_threads=True)

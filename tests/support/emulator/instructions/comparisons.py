@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.emulator.instructions.table import Operation, defines
+from tests.support.emulator.instructions.table import Operation, defines, operation_for
 
 # All are false if either side is a NaN.
 _ORDERED = {
@@ -44,3 +44,10 @@ def _unordered(name, type):
 @defines(r"selp\.(BITS|INTEGER|f32|f64)")
 def _select(type):
     return Operation(lambda a, b, holds: np.where(holds, a, b), [type], [type, type, "pred"])
+
+
+@defines(r"setp\.(\w+)\.(and|or|xor)\.(\w+)")
+def _compare_and_combine(comparison, logic, type):
+    compare = operation_for(f"setp.{comparison}.{type}").function
+    combine = operation_for(f"{logic}.pred").function
+    return Operation(lambda a, b, c: combine(compare(a, b), c), ["pred"], [type, type, "pred"])

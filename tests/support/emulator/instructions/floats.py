@@ -1,7 +1,4 @@
-"""Floating-point arithmetic, rounded to nearest.
-
-The approximate and flushing forms are left unknown, since exact results would flatter them.
-"""
+"""Floating-point arithmetic, rounded to nearest."""
 
 import numpy as np
 
