@@ -24,6 +24,7 @@ class Card(NamedTuple):
       cores: multiprocessors, each with 65,536 registers and four schedulers.
       bandwidth: bytes a second.
       flops: a second, of dense bfloat16 with float32 sums.
+      mma_share: of those, what `mma.sync` reaches. Hopper's figure is by Luo et al., 2024.
       threads, programs, shared_bytes: the most on one multiprocessor.
     """
 
@@ -34,35 +35,30 @@ class Card(NamedTuple):
     clock: float
     bandwidth: float
     flops: float
+    mma_share: float
     threads: int
     programs: int
     shared_bytes: int
 
 
-H100 = Card(
-    "H100", "NVIDIA H100 80GB HBM3", "sm_90", 132, 1.83e9, 3.35e12, 989e12, 2048, 32, 228 << 10
-)
-A100 = Card(
-    "A100", "NVIDIA A100-SXM4-80GB", "sm_80", 108, 1.41e9, 2.04e12, 312e12, 2048, 32, 164 << 10
-)
-RTX_4090 = Card(
-    "RTX 4090",
-    "NVIDIA GeForce RTX 4090",
-    "sm_89",
-    128,
-    2.52e9,
-    1.01e12,
-    165e12,
-    1536,
-    24,
-    100 << 10,
-)
+# fmt: off
+H100 = Card("H100", "NVIDIA H100 80GB HBM3", "sm_90",
+            132, 1.83e9, 3.35e12, 989e12, 0.62, 2048, 32, 228 << 10)
+A100 = Card("A100", "NVIDIA A100-SXM4-80GB", "sm_80",
+            108, 1.41e9, 2.04e12, 312e12, 1, 2048, 32, 164 << 10)
+RTX_4090 = Card("RTX 4090", "NVIDIA GeForce RTX 4090", "sm_89",
+                128, 2.52e9, 1.01e12, 165e12, 1, 1536, 24, 100 << 10)
+# fmt: on
 CARDS = H100, A100, RTX_4090
 
 
 def weights_like(format, *shape):
     dense = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     return jax.eval_shape(functools.partial(qjax.quantize, format=format), dense)
+
+
+def rows(m, k):
+    return jax.ShapeDtypeStruct((m, k), jnp.bfloat16)
 
 
 def bytes_of(w):
@@ -124,6 +120,10 @@ class Fused(NamedTuple):
         """How full it is."""
         return self.waves % 1 or 1
 
+    @property
+    def executed(self):
+        return self.code.executed(self.iterations)
+
     def in_flight(self, prefetch=True):
         """Bytes of weights that the card has asked for in a round trip to memory, on average."""
         leaves = range(len(jax.tree.leaves(self.weights)))
@@ -155,3 +155,22 @@ def fused(card, x, w, **options):
     code = sass.assemble(kernel.machine.assembly(kernel.ir), card.architecture)
     sizes = kernel.programs, kernel.threads, _resident(card, code, kernel.threads)
     return Fused(card, *sizes, code, _iterations(kernel, code), w)
+
+
+def experts(card, format, tokens=2048):
+    """The launches of Mixtral's up projection, and the shape of its experts."""
+    shape = _, _, k = 8, 14336, 4096
+    x, ids = rows(tokens, k), jax.ShapeDtypeStruct((tokens, 2), jnp.int32)
+    return launches(card, qjax.gather_qmatmul, x, weights_like(format, *shape), ids), shape
+
+
+def decoded(launched):
+    """The weights in each chunk that `launched` decodes."""
+    chunks = [each for each in launched if 'name = "dequantize_' in each.text.replace("\\", "")]
+    return [math.prod(map(int, re.search(r"\[(.*?)\]", each.result)[1].split(","))) for each in chunks]
+
+
+def group_size(launched, n):
+    """The rows of the dense GEMM that follows a chunk's decode."""
+    after = launched[next(i for i, each in enumerate(launched) if decoded([each])) :]
+    return int(next(filter(None, (re.match(rf"\(?\w+\[(\d+),{n}\]", e.result) for e in after[1:])))[1])

@@ -87,7 +87,7 @@ def _permuted(
 
 def _placed(call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array) -> jax.Array:
     if isinstance(experts, QArray) and (placement := placement_of(experts, x, ids)):
-        return _over_mesh(call.widened(), x, experts, ids, placement)
+        return _over_mesh(call, x, experts, ids, placement)
     return _routed(call, x, experts, ids, len(experts))
 
 
@@ -95,6 +95,7 @@ def _over_mesh(
     call: Call, x: jax.Array, experts: QArray, ids: jax.Array, placement: Placement
 ) -> jax.Array:
     expert_axes, n_axes, k_axes = placement.visible
+    call = call.widened() if k_axes else call  # Other experts' devices add only zeros.
     (tokens,) = placement.split_rows(x, free=[True])
 
     def local(held: QArray, x: jax.Array, ids: jax.Array) -> jax.Array:

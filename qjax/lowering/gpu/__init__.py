@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from qjax._compat.kernels import check_kernel_api
 from qjax.formats.format import Format
@@ -28,8 +29,10 @@ _compiled: dict[Any, Compiled] = {}
 
 
 def card_of(device: Device) -> Card | None:
-    """None unless it is a GPU that code can be made for."""
-    return targets.card_for(hardware.architecture(device)) if device.platform in _VENDORS else None
+    """None unless it is a GPU that code can be made for, which its alternatives run too."""
+    others = (Device(device.platform, capability=other) for other in device.alternatives)
+    architectures = map(hardware.architecture, (device, *others))
+    return targets.card_for(*architectures) if device.platform in _VENDORS else None
 
 
 def _served(device: Device) -> Card:
@@ -49,16 +52,16 @@ def unsupported_reason(problem: Problem, device: Device) -> str | None:
         return f"it needs a CUDA or ROCm GPU, not {device.platform}"
     if device.exporting:
         return "exported programs hold only plain StableHLO"
-    if (card := card_of(device)) is None:
+    if card_of(dataclasses.replace(device, alternatives=frozenset())) is None:
         wanted = "sm_80 or later" if device.platform == "cuda" else "a CDNA or RDNA card it knows"
         names = dict.fromkeys(filter(None, (device.kind, hardware.architecture(device))))
         return f"it needs {wanted}, not {', '.join(names) or 'one with no name'}"
-    for other in sorted(device.alternatives):
-        if card_of(Device(device.platform, capability=other)) != card:
-            return (
-                f"this process has cards that need different code ({device.capability} and "
-                f"{other}); make only one kind visible, or name the card in a mesh"
-            )
+    if (card := card_of(device)) is None:
+        kinds = " and ".join([device.capability, *sorted(device.alternatives)])
+        return (
+            f"this process has cards that need different code ({kinds}); make only one kind "
+            "visible, or name the card in a mesh"
+        )
     if reason := disabled_reason(device) or (
         device.platform == "rocm" and rocm.unsupported_reason(card, device)
     ):
@@ -116,9 +119,11 @@ def _checked_and_launched(
 ) -> jax.Array:
     variant, small = product.variant_of(problem, _served(device), config)
     small = dataclasses.replace(small, matrices=2, groups=1, n=first_use.N, k=first_use.K)
+    if small.dtype == jnp.float16:  # The check's results are beyond its range.
+        small = dataclasses.replace(small, narrow=False)
     sizes = Config(algorithm=config.algorithm, block_k=64, subgroup_size=config.subgroup_size)
     if config.algorithm == "fused":
-        sizes = dataclasses.replace(sizes, block_m=config.block_m, split_k=2)
+        sizes = dataclasses.replace(sizes, block_m=config.block_m, split_k=1, num_warps=2)
     trial = functools.partial(_launched, small, device, configure(small, device, sizes))
     with first_use.checking(variant, small, device, _VENDORS[device.platform].DRIVER, trial):
         y = _launched(problem, device, config, x, ids, words)

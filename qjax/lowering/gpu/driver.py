@@ -88,13 +88,8 @@ def _register(platform: str, addresses: tuple[int, ...]) -> Any:
     return engine
 
 
-def launch(
-    driver: Driver, kernel: Compiled, *operands: jax.Array, aliases: dict[int, int] | None = None
-) -> Any:
-    """Runs a kernel that takes a pointer to each operand, and then to each result.
-
-    `aliases` maps the number of an operand to that of a result which shares its buffer.
-    """
+def launch(driver: Driver, kernel: Compiled, *operands: jax.Array) -> Any:
+    """Runs a kernel that takes a pointer to each operand, and then to each result."""
     # To compile for a card that is only described, XLA wants a handler too. That one never runs.
     library = driver.library()
     addresses = tuple(_address_of(library and library[driver.calls[name]]) for name in _CALLS)
@@ -102,7 +97,7 @@ def launch(
         _register(driver.platform, addresses)
     # With the code among its attributes, a call means the same in any process.
     code = kernel.code.encode() if isinstance(kernel.code, str) else kernel.code
-    return jax.ffi.ffi_call(TARGET, kernel.result, input_output_aliases=aliases)(
+    return jax.ffi.ffi_call(TARGET, kernel.result, input_output_aliases=dict(kernel.aliases))(
         *operands,
         code=code,
         key=np.frombuffer(hashlib.sha256(code).digest(), np.int64)[0],

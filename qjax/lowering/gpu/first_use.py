@@ -24,7 +24,7 @@ from qjax.lowering.gpu.threads import in_thread
 from qjax.pallas.problem import Activations, Config, Precision, Problem
 
 N, K = 17 * TILE, 1024  # Ragged, and enough for loops and for chunks.
-_ROWS = 8  # Of x in the reference, to tell what a typical output is.
+_ROWS = 8  # The fewest of x in the reference, to tell what a typical output is.
 _TOLERANCE = 0.02  # Of a typical output. Rounding the weights to bfloat16 costs a tenth of that.
 # Beyond these, two right answers may differ in what flushes or overflows.
 _TINY, _HUGE = 1e-20, 1e30
@@ -43,7 +43,8 @@ _passed: set[Hashable] = set()
 def _operands(problem: Problem) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     rng = np.random.default_rng(0)
     # Whole numbers with a 127 in every block pass through each rounding unchanged.
-    x = rng.integers(-127, 128, (1, _ROWS, problem.n if problem.transposed else problem.k))
+    terms = problem.n if problem.transposed else problem.k
+    x = rng.integers(-127, 128, (1, max(problem.m, _ROWS), terms))
     x[..., ::32] = 127
     words = {}
     for name, type in word_types(problem.format, (problem.matrices, problem.n, problem.k)).items():
@@ -155,7 +156,7 @@ def checking(
     """Compares `multiply` with `xla` while the body runs, unless this `variant` has passed before.
 
     Afterwards, `disabled_reason` tells of a mismatch. If the check cannot run, it raises, and the
-    next use tries again. `problem` has one group, at most eight rows of x, and `N` x `K` weights.
+    next use tries again. `problem` has one group, few rows of x, and `N` x `K` weights.
     """
     key = device.platform, device.kind, problem.format, variant
     with contextlib.nullcontext() if key in _passed else _lock:
@@ -166,7 +167,7 @@ def checking(
         # One elementwise reduction, which compiles faster than a dot is tuned.
         reference = xla.plan(
             dataclasses.replace(
-                problem, m=_ROWS, activations=Activations.FLOAT, precision=Precision.HIGHEST
+                problem, m=x.shape[1], activations=Activations.FLOAT, precision=Precision.HIGHEST
             ),
             device,
             Config(algorithm="elementwise", block_n=problem.n, block_k=problem.k, subgroup_size=1),

@@ -47,14 +47,19 @@ class Kernel:
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """What a launch takes. `code` is what the vendor's driver loads."""
+    """What a launch takes.
+
+    Attributes:
+      code: what the vendor's driver loads.
+      aliases: the numbers of an operand and of a result that share a buffer.
+    """
 
     name: str
     code: Any
     programs: int
     threads: int
     result: jax.ShapeDtypeStruct
-    aliases: tuple[tuple[int, int], ...]
+    aliases: tuple[tuple[int, int], ...] = ()
 
 
 def _place(b: Builder, call: str, sizes: Sequence[int]) -> Position:
