@@ -68,7 +68,7 @@ def instructions_per_weight(format: str, activations: str | None, m: int = 1) ->
     for in_ir, in_sass in ("call {float", "HMMA"), ("call i32 @llvm.nvvm.idp4a", "IDP"):
         assert ir.count(in_ir) == loop.count(in_sass)
     (iterations,) = re.findall(r"icmp eq i64 %\S+\.next, (\d+)", ir)
-    programs, threads = (re.search(rf"{name} = (\d+)", call)[1] for name in ("grid_x", "block_x"))
+    programs, threads = (re.search(rf"{name} = (\d+)", call)[1] for name in ("programs", "threads"))
     weights = _N * _K / (int(programs) * int(threads) * int(iterations))
     return len(re.findall(r"/\*[0-9a-f]{4,}\*/", loop)) / weights
 

@@ -1,5 +1,7 @@
 """Public calls on two mock cards, in one process. test_cuda.py starts it."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -166,11 +168,17 @@ class TestFirstUse:
         assert multiply() == "gpu"
 
     def test_a_full_pool_is_no_fault(self):
-        multiply, stats = self.product(), CARDS[0].memory_stats()
-        rest = jnp.empty(stats["bytes_limit"] - stats["bytes_in_use"] - (100 << 10), jnp.uint8)
+        multiply, ballast = self.product(), []
+        room_for_the_product = jnp.empty(64 << 10, jnp.uint8)
+        gc.collect()
+        mock_cuda.inject("no_memory")  # So the pool cannot grow.
+        while size := CARDS[0].memory_stats()["largest_free_block_bytes"]:
+            ballast.append(jnp.empty(size, jnp.uint8).block_until_ready())
+        room_for_the_product.delete()
         with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
             multiply()
-        rest.delete()
+        ballast.clear()
+        mock_cuda.inject(None)
         assert multiply() == "gpu"
 
     def test_no_memory_for_the_module_is_no_fault(self, events):

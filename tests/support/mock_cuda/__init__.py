@@ -89,6 +89,6 @@ def events(log=None):
 
 
 def inject(fault):
-    """Has qjax's kernels meet one of `cards.FAULTS` in this process, or with None no longer."""
+    """Has the cards show one of `cards.FAULTS` from now on, or with None no longer."""
     status = ctypes.CDLL(_DRIVER).request(None, b"inject %s", str(fault).encode())
     assert status == 0

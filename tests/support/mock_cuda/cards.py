@@ -12,6 +12,7 @@ from tests.support import emulator
 from tests.support.mock_cuda import modules
 from tests.support.mock_cuda.models import DRIVER_VERSION, Model, attributes
 
+# The first hits allocations too. Otherwise they hit only qjax's kernels.
 FAULTS = ("no_memory", "invalid_ptx", "no_resources", "wrong_values", "bad_address")
 
 _PAGE, _ALIGNMENT = 2 << 20, 256
@@ -92,7 +93,7 @@ class Cards:
         return self._capacity - used, self._capacity
 
     def map(self, card, start, size):
-        if size > self.usage(card)[0]:
+        if size > self.usage(card)[0] or self._fault == "no_memory":
             raise DriverError(Status.OUT_OF_MEMORY)
         self._note("allocate", card, bytes=size)
         self._allocations[start] = _Allocation(card, start + size)
