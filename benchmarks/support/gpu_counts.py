@@ -166,11 +166,15 @@ def experts(card, format, tokens=2048):
 
 def decoded(launched):
     """The weights in each chunk that `launched` decodes."""
-    chunks = [each for each in launched if 'name = "dequantize_' in each.text.replace("\\", "")]
-    return [math.prod(map(int, re.search(r"\[(.*?)\]", each.result)[1].split(","))) for each in chunks]
+    chunks = [each for each in launched if 'name = "dequantize_' in each.text]
+    return [
+        math.prod(map(int, re.search(r"\[(.*?)\]", each.result)[1].split(","))) for each in chunks
+    ]
 
 
 def group_size(launched, n):
     """The rows of the dense GEMM that follows a chunk's decode."""
     after = launched[next(i for i, each in enumerate(launched) if decoded([each])) :]
-    return int(next(filter(None, (re.match(rf"\(?\w+\[(\d+),{n}\]", e.result) for e in after[1:])))[1])
+    return int(
+        next(filter(None, (re.match(rf"\(?\w+\[(\d+),{n}\]", e.result) for e in after[1:])))[1]
+    )

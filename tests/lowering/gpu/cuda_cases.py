@@ -1,5 +1,7 @@
 """Public calls on two mock cards, in one process. test_cuda.py starts it."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,8 +131,8 @@ _SUM_AND_DIFFERENCE = """
 def test_a_kernel_may_have_several_results_and_write_over_an_operand():
     a, b = np.random.default_rng(0).integers(1000, size=(2, 1024), dtype=np.int32)
     results = [jax.ShapeDtypeStruct(a.shape, a.dtype)] * 2
-    kernel = Compiled("both", _SUM_AND_DIFFERENCE, 1, 1024, results)
-    both = jax.jit(lambda *ab: driver.launch(cuda.DRIVER, kernel, *ab, aliases={0: 1}))
+    kernel = Compiled("both", _SUM_AND_DIFFERENCE, 1, 1024, results, aliases=((0, 1),))
+    both = jax.jit(lambda *ab: driver.launch(cuda.DRIVER, kernel, *ab))
     np.testing.assert_array_equal(both(a, b), [a + b, a - b])
     assert "output_to_operand_aliasing={{1}: (0" in both.lower(a, b).compile().as_text()
 
@@ -166,11 +168,17 @@ class TestFirstUse:
         assert multiply() == "gpu"
 
     def test_a_full_pool_is_no_fault(self):
-        multiply, stats = self.product(), CARDS[0].memory_stats()
-        rest = jnp.empty(stats["bytes_limit"] - stats["bytes_in_use"] - (100 << 10), jnp.uint8)
+        multiply, ballast = self.product(), []
+        room_for_the_product = jnp.empty(64 << 10, jnp.uint8)
+        gc.collect()
+        mock_cuda.inject("no_memory")  # So the pool cannot grow.
+        while size := CARDS[0].memory_stats()["largest_free_block_bytes"]:
+            ballast.append(jnp.empty(size, jnp.uint8).block_until_ready())
+        room_for_the_product.delete()
         with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
             multiply()
-        rest.delete()
+        ballast.clear()
+        mock_cuda.inject(None)
         assert multiply() == "gpu"
 
     def test_no_memory_for_the_module_is_no_fault(self, events):

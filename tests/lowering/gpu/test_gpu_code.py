@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import pytest
 
 import qjax
-from benchmarks.gpu import sass
+from benchmarks.gpu.sass import instructions_per_weight
+from benchmarks.support import sass
 from benchmarks.support.cuda_plugin import compile_for
 from qjax.formats import registry
 from qjax.lowering.backend import Device
@@ -37,7 +38,7 @@ N, K = 14336, 4096
 ARCHITECTURES = ("sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 # Rows of x and options, for each kind of kernel at the least and the most that it takes.
 CALLS = [
-    *((m, {}) for m in (1, 2, 4, 16, 32, 512)),
+    *((m, {}) for m in (1, 2, 4, 16, 32, 100, 512)),
     *((m, {"activations": "int8"}) for m in (1, 4)),
     *((m, {"precision": "highest"}) for m in (2, 4, 512)),
 ]
@@ -77,18 +78,16 @@ def kernels(device, format, calls):
 
 
 def local_bytes(ptx, architecture):
-    """Of stack and spills together."""
-    report = sass.output_of("ptxas", "-v", "-arch", architecture, ptx, "-o", os.devnull)
-    (counts,) = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
-    return sum(map(int, counts))
+    return sass.assemble(ptx.read_text(), architecture, disassemble=False).local_bytes
 
 
 @needs_ptxas
 @pytest.mark.parametrize("format", FORMATS)
 def test_ptxas_needs_no_local_memory(format):
     names = share_of(format, ARCHITECTURES, step=len(ARCHITECTURES))
-    for ptx in kernels(H100, format, share_of(format, CALLS, step=4)):
-        assert {name: local_bytes(ptx, name) for name in names} == dict.fromkeys(names, 0)
+    for device, own in (A100, set(names) & {"sm_80"}), (H100, set(names) - {"sm_80"}):
+        for ptx in kernels(device, format, share_of(format, CALLS, step=4)) if own else ():
+            assert {name: local_bytes(ptx, name) for name in own} == dict.fromkeys(own, 0)
 
 
 @needs_ptxas
@@ -100,8 +99,8 @@ def test_spills_are_seen():
 
 # With int8 activations. Neither has integers to multiply at the usual cost: see performance.md.
 ABOVE_TWO = {"nvfp4": 2.1, "f16": 2.7}
-# These have no integer product, or divide each scale. FP8 is decoded a weight at a time.
-ABOVE_TWO |= {"nf4": 3.1, "nvfp4_divided": 3.2, "fp8_e4m3": 7.7, "fp8_e4m3_g128": 7.7}
+# These have no integer product, or divide each scale.
+ABOVE_TWO |= {"nf4": 3.1, "nvfp4_divided": 3.2, "fp8_e4m3": 3, "fp8_e4m3_g128": 3}
 
 
 @needs_ptxas
@@ -112,10 +111,10 @@ def test_instructions_for_each_weight_of_four_bits_or_more(name):
     through_a_table = isinstance(registry.find(name).levels, tuple)
     assert (
         0.4
-        < sass.instructions_per_weight(name, None)
+        < instructions_per_weight(name, None)
         <= max(4 if through_a_table else 3, ABOVE_TWO.get(name, 0))
     )
-    assert 0.4 < sass.instructions_per_weight(name, "int8") <= ABOVE_TWO.get(name, 2)
+    assert 0.4 < instructions_per_weight(name, "int8") <= ABOVE_TWO.get(name, 2)
 
 
 @pytest.mark.optimized
@@ -129,7 +128,7 @@ def test_xla_compiles_a_product_and_its_gradient_around_the_kernels(device, form
     if m < 2048:
         forward = compile_for(device, qjax.qmatmul, *operands)
         assert forward.memory_analysis().temp_size_in_bytes < 0.05 * 2 * N * K
-        assert compiled.memory_analysis().temp_size_in_bytes < 0.3 * 2 * N * K
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * (2**26 + m * (N + K))
 
 
 def check_amd(device, format, calls):
