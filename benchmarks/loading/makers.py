@@ -109,11 +109,8 @@ def auto_round(source, folder, scheme, format="auto_round", reads_it=True, **opt
     from auto_round import AutoRound
 
     tiny_model(source)
-    options = copy.deepcopy(options) | {
-        "dataset": list(_TOKENS[:, None]),
-        "seqlen": 32,
-        "nsamples": 2,
-    }
+    calibration = {"dataset": list(_TOKENS[:, None]), "seqlen": 32, "nsamples": 2}
+    options = copy.deepcopy(options) | calibration
     maker = AutoRound(str(source), scheme=scheme, iters=0, disable_opt_rtn=True, **options)
     with tempfile.TemporaryDirectory() as saved:
         maker.quantize_and_save(saved, format=format)
@@ -330,20 +327,13 @@ def main():
                 continue
             place = Path(_FOLDER.value or temporary, re.sub(r"\W+", "-", name))
             source, folder = place / "dense", place / "quantized"
-            try:
-                with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
-                    decoded = dict(maker(source, folder, *arguments, **options))
-            except Exception:
-                import traceback
-
-                print("MAKER", name, traceback.format_exc()[-600:])
-                continue
+            with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
+                decoded = dict(maker(source, folder, *arguments, **options))
             try:
                 formats, ulps, error = _compare(folder, source, decoded)
-                add_row(name, formats, "not compared" if np.isnan(ulps) else f"{ulps:.0f}", f"{error:.4f}")
+                difference = "not compared" if np.isnan(ulps) else f"{ulps:.0f}"
+                add_row(name, formats, difference, f"{error:.4f}")
                 failures += [name] * bool(refused or ulps > 2 or not error < 0.5)
-            except AssertionError as e:
-                print("ASSERT", name, e, list(decoded))
             except ValueError as error:
                 add_row(name, f"refused: {str(error).partition(': ')[2]}", "", "")
                 failures += [name] * (not refused)

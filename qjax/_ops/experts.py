@@ -92,7 +92,7 @@ def _permuted(
 
 def _placed(call: Call, x: jax.Array, experts: QArray | jax.Array, ids: jax.Array) -> jax.Array:
     if isinstance(experts, QArray) and (placement := placement_of(experts, x, ids)):
-        return _over_mesh(call.widened(), x, experts, ids, placement)
+        return _over_mesh(call, x, experts, ids, placement)
     return _routed(call, x, experts, ids, len(experts))
 
 
@@ -101,6 +101,7 @@ def _over_mesh(
 ) -> jax.Array:
     expert_axes, *axes = placement.visible
     n_axes, k_axes = axes[::-1] if call.transposed else axes
+    call = call.widened() if k_axes else call  # Other experts' devices add only zeros.
     (tokens,) = placement.split_rows(x, free=[True])
 
     def local(held: QArray, x: jax.Array, ids: jax.Array) -> jax.Array:

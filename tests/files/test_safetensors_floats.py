@@ -130,7 +130,7 @@ LOADING = {
     "modelopt over fp8": (nvfp4(), {}, APART | BLOCKS),
     "modelopt rows": (ROWS, {}, modelopt("FP8_PER_CHANNEL_PER_TOKEN")),
     "modelopt blocks": (fp8((200, 384), (128, 128), (2, 1, 3, 1)), {}, modelopt("FP8_PB_WO")),
-    "modelopt mixed": (fp8(block=(32, 32)), {}, modelopt("MIXED_PRECISION", quantized_layers=MIXED)),
+    "modelopt mix": (fp8(block=(32, 32)), {}, modelopt("MIXED_PRECISION", quantized_layers=MIXED)),
     "modelopt mxfp4": (mx(4), {}, modelopt("MXFP4")),
     "modelopt mxfp8": (mx(8), {}, modelopt("MXFP8")),
     "modelopt int8": (int8(), {}, modelopt("W8A16")),
@@ -296,6 +296,17 @@ def test_gather_qmatmul_takes_experts_whose_groups_run_along_n(tokens, each):
     assert oracle.relative_error(backward(dy)[0], expected) < 1e-9
 
 
+def test_experts_that_are_saved_one_by_one_stack_with_their_own_second_scales(tmp_path):
+    codes, scales, seconds, expected = nvfp4((3, 40, 80), second=(3,))
+    tensors = {}
+    for e, kind in enumerate(zip(codes, scales, seconds, expected, strict=True)):
+        tensors |= named(kind, f"{e}.weight", f"{e}.weight_scale")
+    stack = qjax.stack(list(qjax.load_safetensors(save(tmp_path, tensors, APART)).values()))
+    x, ids = normal(2, 80), np.int32([[2, 0], [1, 2]])
+    y = qjax.gather_qmatmul(x, stack, ids)
+    assert oracle.relative_error(y, np.einsum("tk,tunk->tun", x, expected[ids])) < 1e-9
+
+
 def test_inspect_lists_experts_as_they_load(tmp_path, capsys):
     tensors = named(along_n(8, (3, 64, 96)), "e.gate_up_proj", "e.gate_up_proj_weight_scale")
     tensors["e.down_proj"] = normal(3, 32, 96)
@@ -313,7 +324,7 @@ REFUSED = {
     ),
     "pre-scale in its file": (
         NVFP4,
-        {"hf_quant_config.json": {"quantization": {"quant_algo": "NVFP4", "pre_quant_scale": True}}},
+        {"hf_quant_config.json": {"quant_algo": "NVFP4", "pre_quant_scale": True}},
         "'pre_quant_scale' in hf_quant_config.json",
     ),
     "svdquant": (NVFP4 | {"up.svdquant_lora_a": normal(4, 80)}, APART, "must be applied"),

@@ -206,7 +206,9 @@ def test_quarks_awq_is_signed_and_renames_dense_weights_too(order, tmp_path):
     nibbles = [0, 2, 4, 6, 1, 3, 5, 7] if order == "reorder" else slice(None)
     words = make.stream((codes.view(np.uint8) & 15).reshape(64, 5, 8)[..., nibbles], 4)[..., 0]
     tensors = {".qweight": words, ".qzeros": np.zeros((2, 5), np.int32), ".scales": scales}
-    made = make.awq().but(tensors | {"_norm.qweight": scales[0]}, zero_point=False, pack_method=order)
+    made = make.awq().but(
+        tensors | {"_norm.qweight": scales[0]}, zero_point=False, pack_method=order
+    )
     model = qjax.load_safetensors(made.save(tmp_path))
     np.testing.assert_array_equal(qjax.dequantize(model[WEIGHT]), (codes * scales.repeat(32, 0)).T)
     np.testing.assert_array_equal(model[f"{LAYER}_norm.weight"], scales[0])

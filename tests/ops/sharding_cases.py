@@ -136,14 +136,16 @@ def test_vmap_that_claims_a_mesh_axis():
 
 
 @either_mesh
-@pytest.mark.parametrize("tokens", [2, 12])
-def test_experts(mesh, tokens):
+@pytest.mark.parametrize(("tokens", "transposed"), [(2, False), (12, False), (2, True)])
+def test_experts(mesh, tokens, transposed):
     experts, dense = weights((4, N, K))
-    x, dy = normal(tokens, K), normal(tokens, 2, N)
+    dense = dense.mT if transposed else dense
+    x, dy = normal(tokens, dense.shape[2]), normal(tokens, 2, dense.shape[1])
     ids = np.random.default_rng(0).integers(-4, 4, (tokens, 2))
     ids[0, 0] = 4
 
     def both(x, experts):
+        experts = experts.mT if transposed else experts
         y, pullback = jax.vjp(lambda x: qjax.gather_qmatmul(x, experts, ids), x)
         return y, pullback(jnp.zeros_like(y) + dy)[0]
 

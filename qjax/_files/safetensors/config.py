@@ -41,8 +41,7 @@ def read_settings(folder: Path, config: Settings) -> Settings | None:
     """The settings, with a `quant_method`. None if there are none."""
     within = _within(config)
     files = {name: read_json(folder / name) for name in (_GPTQ_FILE, *_COPIES)}
-    apart = _apart(folder)
-    _refuse_transforms(folder, config, within | files | apart)
+    _refuse_transforms(folder, config, within | files)
     sources = {place: given for place, s in (files | within).items() if (given := _given(s))}
 
     own = sources.get(_MLX_PLACE)
@@ -52,6 +51,7 @@ def read_settings(folder: Path, config: Settings) -> Settings | None:
         _check_agreement(copies, (*_LAYOUT_KEYS, *(k for k in own if type(own[k]) is dict)))
         return Settings(own | {"quant_method": "mlx"})
     sources.pop(_MLX_PLACE, None)
+    _refuse_transforms(folder, config, apart := _apart(folder))
     if sources.keys() <= set(_COPIES):
         sources = {place: given for place, s in apart.items() if (given := _given(s))}
     if not sources:
@@ -70,7 +70,7 @@ def read_settings(folder: Path, config: Settings) -> Settings | None:
 
 
 def _apart(folder: Path) -> dict[str, Mapping[str, Any]]:
-    """The settings in files that count only if config.json has none."""
+    """The settings in files that name the method only if config.json does not."""
     modelopt, mistral = (read_json(folder / name) for name in (_MODELOPT_FILE, _MISTRAL_FILE))
     modelopt = within if isinstance(within := modelopt.get("quantization"), dict) else modelopt
     # Any program may have a params.json, with anything in it.
