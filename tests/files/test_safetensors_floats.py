@@ -374,9 +374,49 @@ def test_what_would_be_misread_is_refused(tensors, files, cause, tmp_path):
         qjax.load_safetensors(save(tmp_path, tensors, files))
 
 
+def with_metadata(folder, tensors, metadata):
+    tensors = {name: np.array(a) for name, a in tensors.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata)
+    return qjax.load_safetensors(folder)
+
+
 def test_nvfp4_whose_scales_may_be_tiled_is_refused(tmp_path):
-    tensors = {name: np.array(a) for name, a in NVFP4.items()}
-    path = save(tmp_path, {}, APART) / "model.safetensors"
-    safetensors.numpy.save_file(tensors, path, {"quantization_config": "{}"})
     with pytest.raises(ValueError, match="may have tiled its scales"):
-        qjax.load_safetensors(tmp_path)
+        with_metadata(save(tmp_path, {}, APART), NVFP4, {"quantization_config": "{}"})
+
+
+def test_comfyui_may_list_its_layers_in_the_header(tmp_path):
+    def listing(format):
+        return {"_quantization_metadata": json.dumps({"layers": {"up": {"format": format}}})}
+
+    w = with_metadata(tmp_path, COMFY, listing("float8_e4m3fn"))["up.weight"]
+    oracle.assert_same_bits(qjax.dequantize(w), fp8(form=())[-1])
+    with pytest.raises(ValueError, match="'nvfp4' is a layout"):
+        with_metadata(tmp_path, NVFP4, listing("nvfp4"))
+
+
+def spoiled(value, rng):
+    """JSON with one value, at any depth, replaced."""
+    if not isinstance(value, dict) or not value or rng.random() < 0.15:
+        return [None, 0, -1, 2**40, "x", [], [0, "x"], {}, {"x": 1}, True][rng.integers(10)]
+    key = list(value)[rng.integers(len(value))]
+    return value | {key: spoiled(value[key], rng)}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_spoiled_checkpoint_loads_or_gets_a_value_error(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    for number, (kind, names, files) in enumerate(list(LOADING.values()) * 2):
+        tensors = {name: np.asarray(a) for name, a in named(kind, **names).items()}
+        if number < len(LOADING):
+            files = {name: spoiled(values, rng) for name, values in files.items()}
+        else:
+            a = tensors[name := list(tensors)[rng.integers(len(tensors))]]
+            tensors[name] = [a.ravel(), a.T, a[None], a[..., None], a.ravel()[:0], np.float32(a)][
+                rng.integers(6)
+            ]
+        (folder := tmp_path / str(number)).mkdir()
+        try:
+            dict(qjax.load_safetensors(save(folder, tensors, files)))
+        except ValueError as error:
+            assert str(error).startswith("Cannot read") and "broadcast" not in str(error)

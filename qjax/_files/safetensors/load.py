@@ -22,7 +22,7 @@ from qjax._files.safetensors import (
 )
 from qjax._files.safetensors.config import read_settings
 from qjax._files.safetensors.header import Entry
-from qjax._files.safetensors.layer import Layer, Parts, Scheme, Settings
+from qjax._files.safetensors.layer import Layer, Parts, Settings
 from qjax._files.source import reading
 from qjax._ops.trees import Tensor
 from qjax.formats.qarray import QArray
@@ -101,7 +101,7 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
     with reading(repr(path)):
         settings = read_settings(beside, Settings(config))
         method = settings.one_of("quant_method", list(_SCHEMES)) if settings else ""
-        scheme = _SCHEMES[method](settings, entries) if settings else _unnamed(entries)
+        scheme = _SCHEMES[method](settings, entries) if settings else fp8.comfy(entries)
     layers: dict[str, Entry | _Quantized] = {}
     for name in scheme.layers:
         with reading(f"layer {name!r} of {path!r}"):
@@ -113,11 +113,6 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
         _refuse_codes(entries, has_scheme=bool(settings))
         leftovers.refuse_transforms(entries, scheme.layers, method)
     return Checkpoint(path, config, dict(sorted((layers | entries).items())))
-
-
-def _unnamed(entries: Mapping[str, Entry]) -> Scheme:
-    """The scheme of a checkpoint that has no settings."""
-    return fp8.comfy(entries) if fp8.is_comfy(entries) else Scheme((), lambda _: NotImplemented)
 
 
 def _refuse_codes(entries: Mapping[str, Entry], has_scheme: bool) -> None:
