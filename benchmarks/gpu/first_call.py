@@ -31,8 +31,8 @@ _N = _K = 4096
 @contextlib.contextmanager
 def _described_h100() -> Iterator[Callable[..., Any]]:
     """Gives a way to compile a function, which the check on first use takes too."""
-    from benchmarks.support.sass import output_of
     from benchmarks.support.cuda_plugin import compile_for
+    from benchmarks.support.sass import output_of
     from qjax.lowering.backend import Device
     from qjax.lowering.gpu import cuda, first_use
     from qjax.lowering.gpu.threads import in_thread

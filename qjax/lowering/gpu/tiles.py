@@ -122,6 +122,15 @@ def _tilings(problem: Problem, tile: Tile, splits: int) -> dict[tuple[int, int],
     return found
 
 
+def _splits(problem: Problem, tile: Tile, cores: int, hint: int | None) -> list[int]:
+    """Those to choose among. Adding up their results takes a launch, so most shapes get none."""
+    if hint:
+        return [min(hint, problem.blocks)]
+    narrowest = tile.subgroup_size // tile.lane_group.size
+    programs = problem.groups * pl.cdiv(problem.m, tile.rows) * pl.cdiv(problem.n, narrowest)
+    return [count for count in _SPLITS if count <= problem.blocks] if programs < cores else [1]
+
+
 def _clocks(problem: Problem, tile: Tile, cores: int, t: Tiling) -> float:
     """An estimate, which only has to rank the tilings of one problem."""
     warps, programs = t.threads // tile.subgroup_size, math.prod(t.programs(problem))
@@ -143,16 +152,14 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
             "weights for a dense product, use Config(algorithm='dequantize')."
         )
     tile = tile_for(problem, card, config)
-    splits = {
-        min(count, problem.blocks) for count in ([config.split_k] if config.split_k else _SPLITS)
-    }
+    splits = _splits(problem, tile, cores, config.split_k)
 
     def rank(option: tuple[tuple[int, int], Tiling]) -> tuple[float, ...]:
         (block_n, warps), tiling = option
         hints = _distance(block_n, config.block_n), _distance(warps, config.num_warps)
         return *hints, _clocks(problem, tile, cores, tiling)
 
-    options = (each for count in sorted(splits) for each in _tilings(problem, tile, count).items())
+    options = (each for count in splits for each in _tilings(problem, tile, count).items())
     (block_n, warps), tiling = min(options, key=rank)
     size, work = problem.format.block_size, tiling.tile_n * tile.weights * tile.cost
     depth = max(1, min(_ITERATION // work, _X_IN_ITERATION // (tile.rows * size)))
