@@ -101,6 +101,7 @@ def test_spills_are_seen():
 ABOVE_TWO = {"nvfp4": 2.1, "f16": 2.7}
 # These have no integer product, or divide each scale.
 ABOVE_TWO |= {"nf4": 3.1, "nvfp4_divided": 3.2, "fp8_e4m3": 3, "fp8_e4m3_g128": 3}
+ABOVE_TWO |= {"nvfp4_multiplied": 2.2, "mxfp8": 3, "fp8_e5m2": 3.7}
 
 
 @needs_ptxas
