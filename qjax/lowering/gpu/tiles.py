@@ -162,7 +162,9 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
     options = (each for count in splits for each in _tilings(problem, tile, count).items())
     (block_n, warps), tiling = min(options, key=rank)
     size, work = problem.format.block_size, tiling.tile_n * tile.weights * tile.cost
-    depth = max(1, min(_ITERATION // work, _X_IN_ITERATION // (tile.rows * size)))
+    # A group takes registers for its dots, however short it is.
+    x_values = tile.rows * max(size, 32 * size // problem.format.group_size)
+    depth = max(1, min(_ITERATION // work, _X_IN_ITERATION // x_values))
     fitted = {
         "block_n": block_n,
         "subgroup_size": tile.subgroup_size,

@@ -66,12 +66,12 @@ def _pairs_in_nibble_order(low_bytes: jax.Array, high_bytes: Any) -> list[jax.Ar
         jnp.broadcast_to(words, shape).reshape(-1, 2, shape[-1])
         for words in (low_bytes, jnp.int32(high_bytes))
     )
-    return [
-        jnp.stack(
-            [primitives.permute_bytes(low[:, pair], high[:, pair], order) for order in orders], 1
-        ).reshape(shape)
-        for pair in range(2)
-    ]
+    is_first = lax.broadcasted_iota(jnp.int32, low.shape, 1) == 0
+
+    def pairs(low: jax.Array, high: jax.Array) -> jax.Array:
+        return jnp.where(is_first, *(primitives.permute_bytes(low, high, o) for o in orders))
+
+    return [pairs(low[:, i : i + 1], high[:, i : i + 1]).reshape(shape) for i in range(2)]
 
 
 def _small_table(format: Format) -> np.ndarray | None:
