@@ -265,6 +265,21 @@ def test_narrow_floats_match_numpys(name, type, dtype):
         _assert_same_floats(got.astype(np.float32), want.astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    ("call", "exact"),
+    [
+        ("div.full(float %a.f, float %b.f)", np.divide),
+        ("ex2.approx.f(float %a.f)", lambda a, _: 2**a),
+        ("rsqrt.approx.f(float %a.f)", lambda a, _: a**-0.5),
+    ],
+)
+def test_approximations_are_within_two_units_and_not_exact(call, exact):
+    a, b, _ = operands = np.random.default_rng(0).uniform(0.1, 20, (3, 512)).astype(np.float32)
+    ptx = _nvptx(_float(f"call float @llvm.nvvm.{call}"))
+    got, want = _map(ptx, operands.view(np.uint32)), np.float32(exact(*np.float64([a, b])))
+    assert 1 <= np.abs(got.view(np.int32) - want.view(np.int32)).max() <= 2
+
+
 def _folded(intrinsic, words, triple, processor):
     """What LLVM's constant folding makes of an intrinsic, for each column of `words`."""
     functions = (
@@ -402,6 +417,14 @@ def dot(a, b, c, SIZE: tl.constexpr):
 def total(x, sums, SIZE: tl.constexpr):
     row = tl.program_id(0)
     tl.store(sums + row, tl.sum(tl.load(x + row * SIZE + tl.arange(0, SIZE))))
+
+@triton.jit
+def transpose(x, y, SIZE: tl.constexpr):
+    tile = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0)
+    side = tl.arange(0, SIZE)
+    at = ((tile + tl.program_id(0)) * SIZE + side[:, None]) * SIZE + side[None, :]
+    identity = (side[:, None] == side[None, :]).to(tl.bfloat16)
+    tl.store(y + at, tl.trans(tl.dot(tl.load(x + at), identity).to(tl.bfloat16)))
 """
 _TRITON_SCRATCH = [np.empty(0), np.empty(0)]  # Two last parameters that these kernels never use.
 
@@ -497,6 +520,17 @@ def test_tritons_sum_matches_numpy(compile_triton):
     sums = np.zeros(3, np.float32)
     run(kernel.asm["ptx"], 3, 128, [x, sums, *_TRITON_SCRATCH], shared_bytes=kernel.metadata.shared)
     np.testing.assert_array_equal(sums, x.sum(1))
+
+
+@pytest.mark.slow
+@needs_triton_wheel
+def test_tritons_transposition_on_a_grid_of_three_axes(compile_triton):
+    kernel = compile_triton("transpose", ("*bf16", "*bf16"), 32, 2, ("cuda", 90, 32))
+    assert "stmatrix" in kernel.asm["ptx"]
+    x = np.random.default_rng(0).integers(-128, 128, (24, 32, 32)).astype(bfloat16)
+    y, shared = np.zeros_like(x), kernel.metadata.shared
+    run(kernel.asm["ptx"], (2, 3, 4), 64, [x, y, *_TRITON_SCRATCH], shared_bytes=shared)
+    np.testing.assert_array_equal(y, x.mT)
 
 
 # AMD's other intrinsics.
@@ -660,6 +694,13 @@ def test_each_block_has_its_own_shared_variables(vendor):
     ptx = amd_as_ptx(ir) if vendor is _AMD else compile_ir(ir, "nvptx64-nvidia-cuda", "sm_80")
     assert "bar.sync" in ptx
     np.testing.assert_array_equal(_map(ptx, _words()), _lanes_from(_words()[0], 31 - _LANES))
+
+
+def test_atomics_take_turns():
+    lines = "atom.global.add.u32 %r0, [%start], 1; ret"
+    assert _run_lines(lines, strict=False)[0] == 64
+    lines = "st.shared.b32 [words], 0; bar.sync 0; atom.shared.add.u32 %r0, [words], 1"
+    np.testing.assert_array_equal(np.sort(_run_lines(lines).reshape(2, 32)), [_LANES] * 2)
 
 
 def test_an_unwritten_register_holds_nans():

@@ -19,20 +19,22 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl import flags
 
 import qjax
 from benchmarks.support.tables import table
 
 _FORMATS = ("q4_0", "q4_k", "q6_k", "iq4_xs", "iq2_s")
-_ROWS = (1, 16, 2048)
-_N = _K = 4096
+_M = flags.DEFINE_list("m", ["1", "16", "2048"], "Rows of x.")
+_N = flags.DEFINE_integer("n", 4096, "Rows of w.")
+_K = flags.DEFINE_integer("k", 4096, "Columns of w.")
 
 
 @contextlib.contextmanager
 def _described_h100() -> Iterator[Callable[..., Any]]:
     """Gives a way to compile a function, which the check on first use takes too."""
-    from benchmarks.support.sass import output_of
     from benchmarks.support.cuda_plugin import compile_for
+    from benchmarks.support.sass import output_of
     from qjax.lowering.backend import Device
     from qjax.lowering.gpu import cuda, first_use
     from qjax.lowering.gpu.threads import in_thread
@@ -58,8 +60,8 @@ def _described_h100() -> Iterator[Callable[..., Any]]:
         yield functools.partial(compile_for, h100)
 
 
-def first_call(format: str, m: int) -> float:
-    x, w = jnp.ones((m, _K), jnp.bfloat16), qjax.testing.random_qarray(format, (_N, _K))
+def first_call(format: str, m: int, n: int, k: int) -> float:
+    x, w = jnp.ones((m, k), jnp.bfloat16), qjax.testing.random_qarray(format, (n, k))
     on_gpu = contextlib.nullcontext(lambda function, *operands: jax.jit(function)(*operands))
     with on_gpu if jax.default_backend() == "gpu" else _described_h100() as call:
         call(jnp.negative, x)  # XLA's own start is no part of it.
@@ -69,7 +71,8 @@ def first_call(format: str, m: int) -> float:
 
 
 def main(*formats: str) -> None:
-    add_row = table("format", *(f"M={m}" for m in _ROWS))
+    add_row = table("format", *(f"M={m}" for m in _M.value))
+    shapes = [(int(m), _N.value, _K.value) for m in _M.value]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
         for format in formats or _FORMATS:
-            add_row(format, *(f"{fresh.apply(first_call, (format, m)):.1f} s" for m in _ROWS))
+            add_row(format, *(f"{fresh.apply(first_call, (format, *s)):.1f} s" for s in shapes))

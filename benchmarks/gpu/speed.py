@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu speed
 
-Every result is checked against float64 before anything is timed. To try it without a GPU, pass
-small sizes: --n=256 --k=512 --m=1,16 --copy_mb=16.
+Every result is checked against float64 before anything is timed. The gradient is timed with the
+last M. To try it without a GPU, pass small sizes: --n=256 --k=512 --m=1,16 --copy_mb=16.
 """
 
 import functools
@@ -24,9 +24,9 @@ from benchmarks.support.tables import table
 from qjax._tuning.timing import copies_to_outgrow_cache, format_seconds, take_turns
 
 _FORMATS = flags.DEFINE_list("formats", ["q4_0", "q4_k"], "Formats of the weights.")
-_M = flags.DEFINE_list("m", ["1", "16", "2048"], "Rows of x.")
-_N = flags.DEFINE_integer("n", 28672, "Rows of w.")
-_K = flags.DEFINE_integer("k", 8192, "Columns of w.")
+_M = flags.DEFINE_list("m", ["1", "16", "64", "512", "2048"], "Rows of x.")
+_N = flags.DEFINE_integer("n", 14336, "Rows of w.")
+_K = flags.DEFINE_integer("k", 4096, "Columns of w.")
 _BACKENDS = flags.DEFINE_list("backends", ["gpu", "mosaic", "xla"], "Backends to try.")
 _CHAIN = flags.DEFINE_integer("chain", 8, "Products in one call, which share its overhead.")
 _COPY_MB = flags.DEFINE_integer("copy_mb", 1024, "Size of the copy that measures bandwidth.")
@@ -116,11 +116,27 @@ def entries_for(
     return entries
 
 
-def error_of(entry: Entry, x: jax.Array, w: qjax.QArray) -> float:
-    """The NMSE of a sample with the first and last rows and columns. Raises if too high."""
-    rows, columns = (np.unique(np.linspace(0, len(a) - 1, 1024, dtype=int)) for a in (x, w))
-    y = entry.result()[np.ix_(rows, columns)]
-    return qjax.testing.assert_parity(y, x[rows], qjax.take(w, columns), tolerance=_NMSE)
+def gradient_entries(dy: jax.Array, w: qjax.QArray, dense: jax.Array) -> dict[str, Entry]:
+    def gradient(dy: jax.Array, w: qjax.QArray) -> jax.Array:
+        x = jax.ShapeDtypeStruct((len(dy), w.shape[1]), dy.dtype)
+        return jax.linear_transpose(lambda x: qjax.qmatmul(x, w), x)(dy)[0]
+
+    return {_DENSE: jax_entry(jnp.matmul, dy, dense), "qjax": jax_entry(gradient, dy, w)}
+
+
+def errors_of(
+    entries: dict[str, Entry], x: jax.Array, weights: np.ndarray, case: str
+) -> dict[str, float]:
+    """The NMSE of a sample of `x @ weights.T`, with its first and last rows and columns."""
+    rows, columns = (np.unique(np.linspace(0, len(a) - 1, 1024, dtype=int)) for a in (x, weights))
+    errors, sample = {}, (np.asarray(x)[rows], weights[columns])
+    for name, entry in entries.items():
+        y = entry.result()[np.ix_(rows, columns)]
+        try:
+            errors[name] = qjax.testing.assert_parity(y, *sample, tolerance=_NMSE)
+        except AssertionError as failure:
+            raise SystemExit(f"{name}, {case}: {failure}") from None
+    return errors
 
 
 def copy_bandwidth() -> float:
@@ -130,23 +146,24 @@ def copy_bandwidth() -> float:
     return 2 * data.nbytes / take_turns({0: lambda: copy(data)}, turn=0.05)[0].seconds
 
 
+def normal(*shape: int) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(0).standard_normal(shape), jnp.bfloat16)
+
+
 def main() -> None:
     n, k = _N.value, _K.value
     notes: set[str] = set()
     cases = []
     for format in _FORMATS.value:
         w = qjax.testing.random_qarray(format, (n, k))
-        dense = qjax.dequantize(w, jnp.bfloat16)
+        dense, exact = qjax.dequantize(w, jnp.bfloat16), np.asarray(qjax.dequantize(w))
         for m in map(int, _M.value):
-            x = jax.random.normal(jax.random.key(m), (m, k), jnp.bfloat16)
+            x = normal(m, k)
             entries = entries_for(x, w, dense, notes)
-            errors = {}
-            for name, entry in entries.items():
-                try:
-                    errors[name] = error_of(entry, x, w)
-                except AssertionError as failure:
-                    raise SystemExit(f"{name}, {format}, M = {m}: {failure}") from None
-            cases.append((format, m, entries, errors))
+            cases.append((format, m, entries, errors_of(entries, x, exact, f"{format}, M = {m}")))
+        dy, label = normal(m, n), f"{format}, gradient"
+        entries = gradient_entries(dy, w, dense)
+        cases.append((label, m, entries, errors_of(entries, dy, exact.T, label)))
 
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, N = {n}, K = {k}, bfloat16 x.")
     print(f"Copy bandwidth: {copy_bandwidth() / 1e9:.0f} GB/s.")

@@ -4,7 +4,7 @@
 
 In this order: `qjax check --full`, compute-sanitizer, the speed beside the baselines, tuning, a
 profile, and the first call. Each stage has a share of the time, and a log in FOLDER. To try it
-without a GPU, add --formats=q4_0 --n=256 --k=512 --backend=cpu.
+without a GPU, add --dry_run, and use the mock driver or --backend=cpu.
 """
 
 import os
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,22 +22,28 @@ from absl import flags
 
 import qjax
 
-_FORMATS = flags.DEFINE_list("formats", [*qjax.formats.names()], "Formats to check.")
-_N = flags.DEFINE_integer("n", 28672, "Rows of the weights that are timed.")
-_K = flags.DEFINE_integer("k", 8192, "Their columns.")
 _BACKEND = flags.DEFINE_string("backend", "gpu", "The backend on trial.")
 _STAGE = flags.DEFINE_enum("stage", None, ["tune", "products"], "Runs only this, in this process.")
-
-_TIMED = [(format, m) for format in ("q4_0", "q4_k") for m in (1, 16, 2048)]
-_TUNING_SECONDS = 90
+_DRY_RUN = flags.DEFINE_bool("dry_run", False, "Little work, and ten times as long for it.")
 
 
-def _timed_products(rows: tuple[int, ...]) -> list[tuple[jax.Array, qjax.QArray]]:
-    return [
-        (jnp.ones((m, _K.value), jnp.bfloat16), qjax.testing.random_qarray(f, (_N.value, _K.value)))
-        for f, m in _TIMED
-        if m in rows
-    ]
+class _Scope(NamedTuple):
+    checked: tuple[str, ...]
+    timed: tuple[str, ...]
+    rows: tuple[int, ...]
+    n: int
+    k: int
+    tuning_seconds: int
+
+
+_FULL = _Scope(tuple(qjax.formats.names()), ("q4_0", "q4_k"), (1, 16, 64, 512), 14336, 4096, 70)
+_SMALL = _Scope(("q4_0",), ("q4_0",), (16,), 128, 256, 1)
+
+
+def _timed_products(scope: _Scope, most_rows: int) -> list[tuple[jax.Array, qjax.QArray]]:
+    ws = [qjax.testing.random_qarray(format, (scope.n, scope.k)) for format in scope.timed]
+    xs = [jnp.ones((m, scope.k), jnp.bfloat16) for m in scope.rows if m <= most_rows]
+    return [(x, w) for w in ws for x in xs]
 
 
 def _multiply_all(products: list[tuple[jax.Array, qjax.QArray]]) -> list[jax.Array]:
@@ -66,40 +73,41 @@ def _run_stage(name: str, seconds: int, commands: list[list[str]], folder: Path)
 def main(*folders: str) -> int:
     if len(folders) != 1:
         raise SystemExit("Name one folder for the logs.")
-    folder = Path(folders[0])
+    folder, is_dry = Path(folders[0]), _DRY_RUN.value
+    scope = _SMALL if is_dry else _FULL
     if _STAGE.value == "tune":
-        products = _timed_products((1, 16, 2048))
-        result = qjax.autotune(_multiply_all, products, budget=_TUNING_SECONDS, apply=False)
+        products = _timed_products(scope, max(scope.rows))
+        result = qjax.autotune(_multiply_all, products, budget=scope.tuning_seconds, apply=False)
         result.save(folder / "tuning.json")
         print(result, *result.searches.values(), sep="\n\n")
         return 0
     if _STAGE.value == "products":
-        jax.block_until_ready(_multiply_all(_timed_products((1, 16))))
+        jax.block_until_ready(_multiply_all(_timed_products(scope, 16)))
         return 0
 
-    formats, python = _FORMATS.value, [sys.executable, "-m"]
+    formats, python = scope.checked, [sys.executable, "-m"]
     gpu = [*python, "benchmarks.gpu"]
     folder.mkdir(parents=True, exist_ok=True)
-    sizes = [f"--n={_N.value}", f"--k={_K.value}"]
-    again = [*gpu, "trial", str(folder), *sizes, f"--backend={_BACKEND.value}"]
+    sizes = [f"--n={scope.n}", f"--k={scope.k}", f"--m={','.join(map(str, scope.rows))}"]
+    again = [*gpu, "trial", str(folder), f"--backend={_BACKEND.value}", f"--dry_run={is_dry}"]
     check = [*python, "qjax", "check", "--backends", _BACKEND.value]
+    thorough = check if is_dry else [*check, "--full"]
     workers = min(len(formats), len(os.sched_getaffinity(0)))  # Most of a check is compiling.
     sanitize = ["compute-sanitizer", "--error-exitcode=1", *check, "--formats"]
+    speed = [*gpu, "speed", *sizes, f"--formats={','.join(scope.timed)}"]
+    speed += ["--chain=1", "--copy_mb=1"] * is_dry
     profile = ["ncu", "--clock-control=none", "--set=detailed", "--kernel-name=regex:^qmatmul_"]
     stages = {
-        "check": (
-            180,
-            [[*check, "--full", "--formats", *formats[i::workers]] for i in range(workers)],
-        ),
+        "check": (160, [[*thorough, "--formats", *formats[i::workers]] for i in range(workers)]),
         "sanitizer": (60, [[*sanitize, format] for format in formats[::4]]),
-        "speed": (120, [[*gpu, "speed", *sizes]]),
-        "tuning": (_TUNING_SECONDS + 30, [[*again, "--stage=tune"]]),
+        "speed": (180, [speed]),
+        "tuning": (scope.tuning_seconds + 30, [[*again, "--stage=tune"]]),
         "profile": (45, [[*profile, *again, "--stage=products"]]),
-        "first_call": (45, [[*gpu, "first_call", "q4_k"]]),
+        "first_call": (50, [[*gpu, "first_call", *sizes, scope.timed[-1]]]),
     }
     outcomes = []
     for name, (seconds, commands) in stages.items():
         start = time.monotonic()
-        outcomes.append(_run_stage(name, seconds, commands, folder))
+        outcomes.append(_run_stage(name, seconds * (10 if is_dry else 1), commands, folder))
         print(f"{name}: {outcomes[-1]} ({time.monotonic() - start:.0f} s)", flush=True)
     return int(any(outcome.startswith("FAILED") for outcome in outcomes))

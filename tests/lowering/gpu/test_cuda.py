@@ -83,7 +83,7 @@ with jax.default_device(cpu := jax.devices("cpu")[0]):
 
 
 @pytest.mark.parametrize(
-    ("card", "formats"), [("a100", ["q4_k", "iq4_nl"]), ("rtx4090", ["fp8_e4m3"])]
+    ("card", "formats"), [("a100", ["q4_k"]), ("rtx4090", ["fp8_e4m3", "iq4_nl"])]
 )
 def test_qjax_check(python, card, formats):
     output, events = python("-m", "qjax", "check", "--formats", *formats, card=card)
@@ -164,3 +164,14 @@ multiply()
     (first, _), (second, events) = (python("-c", script, card="h100", **cache) for _ in range(2))
     assert "cache_misses" in first and "cache_hits" in second and "cache_misses" not in second
     assert "right on gpu" in second and len(set(launched(events))) == 2
+
+
+def test_the_trial_for_a_real_card_runs_through(python, tmp_path):
+    profiler = tmp_path / "ncu"  # It drops its options, and runs the rest.
+    profiler.write_text('#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec "$@"')
+    profiler.chmod(0o755)
+    path = os.pathsep.join([str(tmp_path), *os.get_exec_path()])
+    output, _ = python("-m", "benchmarks.gpu", "trial", tmp_path, "--dry_run", PATH=path)
+    for stage in "check", "speed", "tuning", "profile", "first_call":
+        assert f"{stage}: passed" in output
+    assert "| qjax gpu |" in (tmp_path / "speed.log").read_text()
