@@ -3,8 +3,8 @@
     python -m benchmarks.gpu trial FOLDER
 
 In this order: `qjax check --full`, compute-sanitizer, the speed beside the baselines, tuning, a
-profile, and the first call. Each stage has a share of the time, and a log in FOLDER. To try it
-without a GPU, add --dry_run, and use the mock driver or --backend=cpu.
+profile, the first call, and `mosaic`'s speed. Each stage has a share of the time, and a log in
+FOLDER. To try it without a GPU, add --dry_run, and use the mock driver or --backend=cpu.
 """
 
 import os
@@ -94,16 +94,17 @@ def main(*folders: str) -> int:
     thorough = check if is_dry else [*check, "--full"]
     workers = min(len(formats), len(os.sched_getaffinity(0)))  # Most of a check is compiling.
     sanitize = ["compute-sanitizer", "--error-exitcode=1", *check, "--formats"]
-    speed = [*gpu, "speed", *sizes, f"--formats={','.join(scope.timed)}"]
-    speed += ["--chain=1", "--copy_mb=1"] * is_dry
+    speed = [*gpu, "speed", *sizes, *["--chain=1", "--copy_mb=1"] * is_dry]
     profile = ["ncu", "--clock-control=none", "--set=detailed", "--kernel-name=regex:^qmatmul_"]
     stages = {
-        "check": (160, [[*thorough, "--formats", *formats[i::workers]] for i in range(workers)]),
-        "sanitizer": (60, [[*sanitize, format] for format in formats[::4]]),
-        "speed": (180, [speed]),
+        "check": (140, [[*thorough, "--formats", *formats[i::workers]] for i in range(workers)]),
+        "sanitizer": (50, [[*sanitize, format] for format in formats[::4]]),
+        "speed": (150, [[*speed, f"--formats={','.join(scope.timed)}", "--backends=gpu,xla"]]),
         "tuning": (scope.tuning_seconds + 30, [[*again, "--stage=tune"]]),
         "profile": (45, [[*profile, *again, "--stage=products"]]),
-        "first_call": (50, [[*gpu, "first_call", *sizes, scope.timed[-1]]]),
+        "first_call": (45, [[*gpu, "first_call", *sizes, scope.timed[-1]]]),
+        # Apart, so that a fault in a kernel that has never run loses no other figures.
+        "mosaic": (65, [[*speed, f"--formats={scope.timed[0]}", "--backends=mosaic"]]),
     }
     outcomes = []
     for name, (seconds, commands) in stages.items():

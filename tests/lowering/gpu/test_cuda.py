@@ -172,6 +172,6 @@ def test_the_trial_for_a_real_card_runs_through(python, tmp_path):
     profiler.chmod(0o755)
     path = os.pathsep.join([str(tmp_path), *os.get_exec_path()])
     output, _ = python("-m", "benchmarks.gpu", "trial", tmp_path, "--dry_run", PATH=path)
-    for stage in "check", "speed", "tuning", "profile", "first_call":
+    for stage in "check", "speed", "tuning", "profile", "first_call", "mosaic":
         assert f"{stage}: passed" in output
     assert "| qjax gpu |" in (tmp_path / "speed.log").read_text()
