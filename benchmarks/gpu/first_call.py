@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu first_call [FORMAT...]
 
-Without a GPU, it takes jax 0.12.1's CUDA plugin and nvidia-cuda-nvcc, and compiles for a described
-H100 all that a first call would. `ptxas` then stands in for the driver, and nothing is run.
+Without a GPU, it takes JAX_PLATFORMS=cpu, jax 0.12.1's CUDA plugin and nvidia-cuda-nvcc. It then
+compiles what a first call would for a described H100, with `ptxas` as the driver, and runs nothing.
 """
 
 import contextlib

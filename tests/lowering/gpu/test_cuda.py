@@ -152,10 +152,20 @@ def test_after_a_bad_address_it_says_to_restart_and_how(python):
     assert "right on xla" in output and not launched(events)
 
 
-def test_another_process_runs_what_is_in_jaxs_persistent_cache(python, tmp_path):
+def test_another_process_runs_what_was_cached_or_serialized(python, tmp_path):
     script = f"""{_START}
+import pathlib, pickle
+from jax.experimental import serialize_executable as executables
+
 jax.monitoring.register_event_listener(lambda name, **_: print(name))
 multiply()
+file, (other, other_dense) = pathlib.Path("{tmp_path}/executable"), weights((72, 64))
+if file.exists():
+    product = executables.deserialize_and_load(*pickle.loads(file.read_bytes()))
+    assert_close(product(x, other), x @ other_dense.T, 5e-5)
+else:
+    compiled = jax.jit(qjax.qmatmul).lower(x, other).compile()
+    file.write_bytes(pickle.dumps(executables.serialize(compiled)))
 """
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),
@@ -163,7 +173,7 @@ multiply()
     }
     (first, _), (second, events) = (python("-c", script, card="h100", **cache) for _ in range(2))
     assert "cache_misses" in first and "cache_hits" in second and "cache_misses" not in second
-    assert "right on gpu" in second and len(set(launched(events))) == 2
+    assert "right on gpu" in second and len(set(launched(events))) == 3
 
 
 def test_the_trial_for_a_real_card_runs_through(python, tmp_path):
