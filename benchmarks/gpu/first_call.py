@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu first_call [FORMAT...]
 
-Without a GPU, it takes jax 0.12.1's CUDA plugin and nvidia-cuda-nvcc, and compiles for a described
-H100 all that a first call would. `ptxas` then stands in for the driver, and nothing is run.
+Without a GPU, it takes JAX_PLATFORMS=cpu, jax 0.12.1's CUDA plugin and nvidia-cuda-nvcc. It then
+compiles what a first call would for a described H100, with `ptxas` as the driver, and runs nothing.
 """
 
 import contextlib
@@ -19,13 +19,15 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl import flags
 
 import qjax
 from benchmarks.support.tables import table
 
 _FORMATS = ("q4_0", "q4_k", "q6_k", "iq4_xs", "iq2_s")
-_ROWS = (1, 16, 2048)
-_N = _K = 4096
+_M = flags.DEFINE_list("m", ["1", "16", "2048"], "Rows of x.")
+_N = flags.DEFINE_integer("n", 4096, "Rows of w.")
+_K = flags.DEFINE_integer("k", 4096, "Columns of w.")
 
 
 @contextlib.contextmanager
@@ -58,8 +60,8 @@ def _described_h100() -> Iterator[Callable[..., Any]]:
         yield functools.partial(compile_for, h100)
 
 
-def first_call(format: str, m: int) -> float:
-    x, w = jnp.ones((m, _K), jnp.bfloat16), qjax.testing.random_qarray(format, (_N, _K))
+def first_call(format: str, m: int, n: int, k: int) -> float:
+    x, w = jnp.ones((m, k), jnp.bfloat16), qjax.testing.random_qarray(format, (n, k))
     on_gpu = contextlib.nullcontext(lambda function, *operands: jax.jit(function)(*operands))
     with on_gpu if jax.default_backend() == "gpu" else _described_h100() as call:
         call(jnp.negative, x)  # XLA's own start is no part of it.
@@ -69,7 +71,8 @@ def first_call(format: str, m: int) -> float:
 
 
 def main(*formats: str) -> None:
-    add_row = table("format", *(f"M={m}" for m in _ROWS))
+    add_row = table("format", *(f"M={m}" for m in _M.value))
+    shapes = [(int(m), _N.value, _K.value) for m in _M.value]
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
         for format in formats or _FORMATS:
-            add_row(format, *(f"{fresh.apply(first_call, (format, m)):.1f} s" for m in _ROWS))
+            add_row(format, *(f"{fresh.apply(first_call, (format, *s)):.1f} s" for s in shapes))
