@@ -169,16 +169,16 @@ def test_the_dump_folder_is_read_whenever_a_kernel_is_lowered(device, tmp_path, 
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("shape", [(4096, 4096), (256, 8192), (8, 1024, 1024)], ids=str)
-def test_a_chunk_is_at_most_half_of_the_weight(shape, transposed):
+@pytest.mark.parametrize("shape", [(28672, 8192), (144, 2**19), (64, 2048, 1024)], ids=str)
+def test_a_chunk_is_at_most_2_to_the_26_weights(shape, transposed):
     def product(x, w):
         y, pull_back = jax.vjp(lambda x: qjax.qmatmul(x, w), x)
         return pull_back(jnp.ones_like(y)) if transposed else y
 
     x = jax.ShapeDtypeStruct((*shape[:-2], 2048, shape[-1]), jnp.bfloat16)
     text = lower_for(H100, product, x, weights_like("q4_0", *shape)).as_text()
-    (chunk,) = re.findall(r"dequantize_q4_0.*-> tensor<(\S+)xbf16>", text)
-    assert np.prod(list(map(int, chunk.split("x")))) <= np.prod(shape) // 2
+    (chunk,) = set(re.findall(r"dequantize_q4_0.*-> tensor<(\S+)xbf16>", text))
+    assert 2**24 < np.prod(list(map(int, chunk.split("x")))) <= 2**26
 
 
 def test_the_algorithm_is_named_and_no_size_selects_it():
@@ -229,7 +229,7 @@ def test_results_that_never_met_this_backend_are_passed_over_once(apply_tuning, 
 @pytest.mark.parametrize(
     ("m", "backend", "sizes", "expected"),
     [
-        (64, "gpu", {"block_m": 64}, {"algorithm": "dequantize", "block_n": 1024}),
+        (64, "gpu", {"block_m": 64}, {"algorithm": "dequantize", "block_n": 4096}),
         (512, "gpu", {"block_n": 2048}, {"algorithm": "dequantize", "block_n": 2048}),
         (512, "gpu", {"block_m": 32}, {"algorithm": "fused", "block_m": 32}),
         (2, "gpu", {"split_k": 2}, {"algorithm": "fused", "split_k": 2}),

@@ -25,6 +25,7 @@ from tests.support.backends import (
     H100,
     MI300,
     RADEON,
+    RDNA4,
     RTX,
     described,
     needs_linker,
@@ -153,7 +154,7 @@ def check_amd(device, format, calls):
     [
         (device, format)
         for format in FORMATS
-        for device in share_of(format, [MI300, RADEON], step=2)
+        for device in share_of(format, [MI300, RADEON, RDNA4], step=3)
     ],
     ids=lambda value: getattr(value, "kind", value),
 )
@@ -164,4 +165,15 @@ def test_amd_needs_no_scratch_memory(device, format):
 @needs_linker
 @pytest.mark.parametrize("name", targets._AMD_CARDS)
 def test_every_amd_card_has_the_instructions_of_its_table(name):
-    check_amd(Device("rocm", name), "iq4_nl", [(1, {}), (1, {"activations": "int8"})])
+    check_amd(Device("rocm", name), "iq4_nl", [(1, {}), (9, {}), (1, {"activations": "int8"})])
+
+
+@needs_linker
+@pytest.mark.parametrize(
+    ("device", "instruction"),
+    [(MI300, "v_mfma_f32"), (RADEON, "v_wmma_f32"), (RDNA4, "v_wmma_f32")],
+)
+@pytest.mark.parametrize("m", [16, 128])
+def test_amd_multiplies_on_its_matrix_units_in_one_kernel(device, instruction, m):
+    (file,) = [f.read_text() for f in kernels(device, "q4_0", [(m, {})]) if f"m{m}_" in f.name]
+    assert instruction in file

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,20 @@ import pytest
 
 import qjax
 from qjax import Config
+from qjax.lowering.backend import Device
+from qjax.lowering.gpu import chunks
 from qjax.testing import assert_parity, nmse, random_qarray
 from tests.lowering.test_parity import dense, nth
-from tests.support import operands
+from tests.support import emulator, operands
 from tests.support.backends import (
+    A100,
     FORMATS,
     H100,
     HARD_SHAPES,
     HARD_VALUES,
     MI300,
     RADEON,
+    RDNA4,
     VARIED,
     needs_linker,
 )
@@ -192,6 +197,51 @@ class TestNvidia:
         chosen = np.where(ids[..., None, None] < 6, weights[ids % 6], 0)
         operands.assert_close(pull_back(dy)[0], np.einsum("tun,tunk->tk", dy, chosen), DEFAULT)
 
+    @pytest.mark.parametrize("slots", [param(1, plain=True), param(2, plain=False)])
+    def test_experts_with_many_tokens_are_decoded_once(self, slots, monkeypatch):
+        monkeypatch.setattr(chunks, "_LARGEST", slots * 128 * 64)
+        experts, weights = operands.weights((4, 128, 64), "q5_0")
+        ids = np.random.default_rng(0).choice(4, (600, 2), p=[0.6, 0.3, 0, 0.1])
+        x, dy = normal(600, 64), normal(600, 2, 128, seed=2)
+        decoded, run = [], emulator.run
+
+        def watched(ptx, blocks, threads, buffers):
+            decoded.extend(id for id in buffers[0].view(np.int32) if id >= 0)
+            run(ptx, blocks, threads, buffers)
+
+        monkeypatch.setattr(emulator, "run", watched)
+        y, pull_back = jax.vjp(lambda x: qjax.gather_qmatmul(x, experts, ids), x)
+        operands.assert_close(y, operands.routed(x, weights, ids), DEFAULT)
+        # Where two slots meet, both may need the same expert.
+        assert set(decoded) == {0, 1, 3} and len(decoded) <= 3 + slots - 1
+        operands.assert_close(
+            pull_back(dy)[0], np.einsum("tun,tunk->tk", dy, weights[ids]), DEFAULT
+        )
+
+    @pytest.mark.parametrize("parts", [param(3, plain=True), param(17, plain=False)])
+    def test_a_matrix_of_several_chunks(self, parts, monkeypatch):
+        monkeypatch.setattr(chunks, "_LARGEST", 128 * 96)
+        w, weights = operands.weights((128 * parts - 20, 96), "q4_0")
+        x = normal(130, 96).astype(jnp.bfloat16)
+        operands.assert_close(qjax.qmatmul(x, w), np.float64(x) @ weights.T, DEFAULT)
+        check_gradient(w, weights, 3)
+
+    @pytest.mark.parametrize("seed", [param(seed, plain=seed < 2) for seed in range(16)])
+    def test_any_shape_with_any_sizes(self, seed):
+        """Edges of x and of w, and sums that leave some threads fewer blocks than others."""
+        rng = np.random.default_rng(seed)
+        m, n = int(rng.choice([1, 2, 3, 7, 19, 32, 45])), int(rng.integers(1, 200))
+        format, activations = nth(("q4_0", "q5_1", "iq4_nl"), seed), nth(MODES, seed // 3)
+        w, weights = operands.weights((n, 32 * int(rng.integers(1, 80))), format)
+        sizes = {"block_n": 200, "block_k": 200, "split_k": 4, "num_warps": 17, "num_stages": 3}
+        config = Config(
+            **{k: int(rng.integers(1, most)) for k, most in sizes.items() if rng.random() < 0.6}
+        )
+        x = normal(m, w.shape[1]).astype(nth((jnp.bfloat16, jnp.float16, jnp.float32), seed // 2))
+        y = qjax.qmatmul(x, w, activations=activations, config=config)
+        assert y.dtype == x.dtype
+        operands.assert_close(y, np.float64(x) @ weights.T, 2 * tolerance_for(activations))
+
     def test_a_scan_over_a_stack(self):
         stack, weights = operands.weights((3, 64, 64), "q8_0")
         x = normal(2, 64)
@@ -237,11 +287,14 @@ class TestNvidia:
     [
         param(device, size, format, m, mode, plain=(format, m, mode, offset) == (*QUICK[1], 0))
         for turn, format in enumerate(FORMATS)
-        for offset, (device, size) in enumerate([(MI300, 64), (RADEON, 32), (RADEON, 64)])
+        for offset, (device, size) in enumerate(
+            [(MI300, 64), (RADEON, 32), (RDNA4, 32), (RADEON, 64)]
+        )
         for m, mode in itertools.product((1, 9), MODES)
         # Each format with floats and with int8, and the cards by turns.
-        if (format in ("iq4_nl", "q5_1") and offset < 2)
-        or (m, mode, offset) in [(nth((1, 9), turn), None, turn % 3), (1, "int8", (turn + 1) % 3)]
+        if (format in ("iq4_nl", "q5_1") and offset < 3)
+        or (m, mode, offset)
+        in [(nth((1, 9), turn // 4), None, turn % 4), (1, "int8", (turn + 1) % 4)]
     ],
 )
 def test_amd_on_hard_values(device, subgroup_size, format, m, activations):
@@ -254,7 +307,7 @@ def test_amd_on_hard_values(device, subgroup_size, format, m, activations):
 
 @slow
 @needs_linker
-@pytest.mark.parametrize("device", [MI300, RADEON], ids=lambda device: device.kind)
+@pytest.mark.parametrize("device", [MI300, RADEON, RDNA4], ids=lambda device: device.kind)
 @pytest.mark.parametrize("format", ["q4_k", "iq4_nl"])
 def test_amd_with_many_rows_and_the_gradient(device, format):
     w, weights = operands.weights((300, 512), format)
@@ -263,6 +316,32 @@ def test_amd_with_many_rows_and_the_gradient(device, format):
             x = normal(m, 512)
             assert_parity(np.asarray(multiply(x, w)), x, weights, tolerance=DEFAULT)
         check_gradient(w, weights, 3)
+
+
+@pytest.mark.parametrize(
+    ("device", "instruction"),
+    [
+        param(H100, "cvt.rn.f16x2.e4m3x2", plain=True),
+        param(A100, None, plain=False),
+        param(MI300, None, plain=False, marks=[needs_linker]),
+        param(Device("rocm", "gfx950"), "v_cvt_pk_f32_fp8", plain=False, marks=[needs_linker]),
+        param(RDNA4, "v_cvt_pk_f32_fp8", plain=False, marks=[needs_linker]),
+    ],
+)
+def test_every_float8_is_exact(device, instruction, tmp_path, monkeypatch):
+    """By the card's own conversion, if it has one for this float."""
+    monkeypatch.setenv("QJAX_DUMP_DIR", str(tmp_path))
+    floats = np.zeros((256, 32), np.uint8)
+    floats[np.arange(256), np.arange(256) % 5] = np.arange(256)
+    floats = floats.view(jnp.float8_e4m3fn)
+    w = qjax.from_fields("fp8_e4m3", {"codes": floats.view(np.uint8), "scale": np.ones((256, 1))})
+    with emulated(device):
+        for options in {}, {"precision": "highest"}, {"config": Config(algorithm="dequantize")}:
+            y = multiply(np.ones((5, 32), np.float32), w, **options)
+            np.testing.assert_array_equal(y[4], np.float32(floats).sum(1))
+    listings = [file.read_text() for file in tmp_path.iterdir() if file.suffix != ".ll"]
+    found = [re.search(r"cvt\S+e4m3\w*|v_cvt_pk_f32_fp8", listing) for listing in listings]
+    assert [each and each[0] for each in found] == [instruction] * 3
 
 
 @pytest.mark.parametrize(
@@ -279,5 +358,5 @@ def test_the_interpreter_runs_the_tensor_core_microkernel(format, m, subgroup_si
     w = random_qarray(format, (40, 512))
     x, config = normal(m, 512), Config(algorithm="fused", subgroup_size=subgroup_size, split_k=2)
     y = multiply(x, w, backend="interpret", config=config)
-    # Only x is rounded, which no other step does. Sums of biased levels lose a few bits.
+    # Only x is rounded, which no other microkernel does. Sums of biased levels lose a few bits.
     operands.assert_close(y, np.float64(x.astype(jnp.bfloat16)) @ dense(w).T, 1e-8)

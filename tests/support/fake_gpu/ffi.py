@@ -66,11 +66,12 @@ _Version = _struct(("major", c_int32), ("minor", c_int32))
 
 def buffers(frame):
     """The bytes of each operand, which are read-only, and of each result."""
+    inputs = {frame.operands.items[i].contents.data for i in range(frame.operands.size)}
 
     def bytes_of(buffer, writeable):
         size = math.prod(buffer.dims[: buffer.rank]) * _ITEM_SIZES[buffer.dtype]
         array = np.frombuffer((ctypes.c_char * size).from_address(buffer.data), np.uint8)
-        if writeable:
+        if writeable and buffer.data not in inputs:
             array[:] = 0xFF  # What a kernel leaves out is NaN.
         array.flags.writeable = writeable
         return array
