@@ -6,6 +6,7 @@ from qjax._files.gguf.load import load_gguf
 from qjax._files.gguf.save import save_gguf
 from qjax._files.model import Model
 from qjax._files.safetensors.load import load_safetensors
+from qjax._files.safetensors.save import save_safetensors
 from qjax._ops.einsum import dot_general, einsum
 from qjax._ops.experts import gather_qmatmul
 from qjax._ops.explain import Explanation, explain
@@ -69,6 +70,7 @@ __all__ = [
     "quantize_params",
     "quantize_tree",
     "save_gguf",
+    "save_safetensors",
     "shard",
     "split",
     "stack",

@@ -1,7 +1,7 @@
 """What a release wrote must open in every later one.
 
-The files in stored/ were written by release 0.1.0. Never write them again: for a new layout or file
-version, add files beside them.
+Each file in stored/ was written by the first release that had its layout. Never write them again:
+for a new layout or file version, add files beside them.
 """
 
 import hashlib
@@ -102,6 +102,39 @@ def test_an_orbax_checkpoint_restores():
     with ocp.StandardCheckpointer() as checkpointer:
         target = tree_of(np.zeros_like(STACK_BYTES), 0, 0)
         check_tree(checkpointer.restore(STORED / "orbax-v1", target))
+
+
+# The size of a group, and what the codes stand for. Row r's scale in group g is (r + 1) * (g + 1).
+FAMILY_VALUES = {
+    "affine3_g16_zero_bf16": (16, np.arange(8) - 3),
+    "affine8_g32_f16": (32, np.arange(8) - 128),
+    "fp8_e4m3_g16": (16, np.arange(8) / 512),
+}
+
+
+def test_a_saved_tree_opens_by_name_and_restores():
+    model = qjax.load_safetensors(STORED / "tree-v1.safetensors")
+    check_tree({name: model[f"views.{name}"] for name in tree_of(STACK_BYTES, 0, 0)})
+    for format in [*oracle.BLOCKS, *ROW_BYTES]:
+        raw, shape = file_bytes(format)
+        w = model[f"formats.{format}"]
+        assert (w.format.name, w.shape) == (format, shape)
+        again = qjax.to_bytes(qjax.from_bytes(raw, format, shape=shape))  # Ternary ones have slack.
+        np.testing.assert_array_equal(qjax.to_bytes(w), again)
+    for format, (group, values) in FAMILY_VALUES.items():
+        expected = np.outer([1, 2], np.resize(values, 64) * (1 + np.arange(64) // group))
+        np.testing.assert_array_equal(qjax.dequantize(model[f"families.{format}"]), expected)
+
+    assert model["heads"].dtype == jax.numpy.bfloat16
+    heads = DENSE.reshape(3, 5, 2, 32).transpose(2, 0, 3, 1)
+    np.testing.assert_array_equal(qjax.dequantize(model["heads"], np.float32), heads)
+    np.testing.assert_array_equal(qjax.dequantize(model["permuted"]), np.roll(DENSE[0], 1, axis=1))
+    tree = model.restore({name: model[name] for name in model})
+    assert tree["tied"] is tree["dense"] and tree["dense"].tolist() == [0, 1, 2]
+    assert [tree[f"python.{i}"] for i in range(7)] == [True, -3, 2**70, 0.1, 1j, "é", b"\xff"]
+    assert (tree["int4"].dtype.name, tree["int4"].tolist()) == ("int4", [-8, 7])
+    assert tree["weak"].weak_type and type(tree["scalar"]) is np.float16
+    assert jax.random.key_data(tree["key"]).tolist() == [0, 7]
 
 
 def test_an_exported_function_runs():

@@ -45,9 +45,12 @@ def add_activations(parser: argparse.ArgumentParser, rows: list[int]) -> None:
     )
 
 
+def is_safetensors(path: str) -> bool:
+    return os.path.isdir(path) or path.endswith((".safetensors", ".index.json"))
+
+
 def open_model(path: str) -> Model:
-    is_safetensors = os.path.isdir(path) or path.endswith((".safetensors", ".index.json"))
-    return qjax.load_safetensors(path) if is_safetensors else qjax.load_gguf(path)
+    return qjax.load_safetensors(path) if is_safetensors(path) else qjax.load_gguf(path)
 
 
 def by_kind(model: Model, path: str) -> dict[Kind, list[Listing]]:
@@ -55,12 +58,13 @@ def by_kind(model: Model, path: str) -> dict[Kind, list[Listing]]:
     kinds = collections.defaultdict(list)
     only_looked_up = {table for table, output in _EMBEDDINGS.items() if output in model}
     for entry in model._listings():
+        entry = entry._replace(shape=entry.matrices or entry.shape)
         is_matrix = len(entry.shape) >= 2 and 0 not in entry.shape and not entry.fault
         if entry.format and is_matrix and entry.name not in only_looked_up:
             kinds[entry.format, entry.shape].append(entry)
     if not kinds:
         raise ValueError(
             f"{path!r} holds no quantized matrix that qjax can read. `qjax inspect` lists its "
-            "tensors, and `qjax quantize` quantizes those of a GGUF file."
+            "tensors, and `qjax quantize` quantizes them."
         )
     return dict(kinds)

@@ -38,6 +38,25 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
+def making_folder(folder: Path) -> Iterator[None]:
+    """Makes a folder if there is none, and removes it again unless the block ends well."""
+    if folder.is_dir():
+        yield
+        return
+    if folder.exists():
+        raise NotADirectoryError(f"Cannot write into {str(folder)!r}: it is a file, not a folder.")
+    if not folder.parent.is_dir():
+        raise FileNotFoundError(f"Cannot make {str(folder)!r}: its parent does not exist.")
+    folder.mkdir()
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):  # Someone else has put a file there.
+            folder.rmdir()
+        raise
+
+
+@contextlib.contextmanager
 def _draft_beside(target: Path) -> Iterator[Path]:
     """A name under which nothing outlives the block."""
     draft = target.with_name(f".qjax-{uuid.uuid4().hex}.partial")

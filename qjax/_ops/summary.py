@@ -111,7 +111,8 @@ def summary(tree: Any, reference: Any = None) -> Summary:
     sizes: dict[str, list[tuple[int, int]]] = {}
     is_matched = False
     for entry in _entries(tree):
-        array = entry.read()
+        if not hasattr(array := entry.read(), "shape"):  # A saved tree's number or string.
+            continue
         weights, nbytes = math.prod(array.shape), _nbytes(array)
         is_matrix = is_qarray(array) or len(array.shape) > 1
         format = array.format.name if is_qarray(array) else str(array.dtype)

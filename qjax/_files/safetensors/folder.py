@@ -36,15 +36,30 @@ def read_entries(path: Path) -> dict[str, Entry]:
         _refuse_two_models(path := _main_file(path))
     if path.name.endswith(_INDEX):
         return _by_index(path)
-    for index in sorted(path.parent.glob(f"*.safetensors{_INDEX}")):
-        if index.is_file() and json.dumps(path.name).encode() in index.read_bytes():
-            return _by_index(index)
+    if index := _index_of(path):
+        return _by_index(index)
     if match := _SHARD.fullmatch(path.name):
         numbers = range(int(match[2]) + 1)
         shards = [f"{match[1]}-{number:05}-of-{match[2]}.safetensors" for number in numbers]
         shards = shards if (path.parent / shards[0]).exists() else shards[1:]  # Some count from 0.
         return _joined(path.parent, [path.name, *shards], {})
     return read_header(str(path))
+
+
+def refuse_shard(path: Path) -> None:
+    """Raises if a new file of this name would be opened together with others."""
+    if _SHARD.fullmatch(path.name) or _index_of(path):
+        raise ValueError(
+            f"Cannot write {str(path)!r}: its name or an index makes it a shard of a larger model, "
+            "with which it would be read. Choose another name."
+        )
+
+
+def _index_of(path: Path) -> Path | None:
+    for index in sorted(path.parent.glob(f"*.safetensors{_INDEX}")):
+        if index.is_file() and json.dumps(path.name).encode() in index.read_bytes():
+            return index
+    return None
 
 
 def _main_file(folder: Path) -> Path:

@@ -25,7 +25,7 @@ _FILLER_WORD = re.compile(r"weights?|w|kernel|inv|factors?|q?data|q?values?|code
 _NO_WEIGHTS = re.compile(r"bias|mask|index|ids")
 
 
-def refuse_transforms(entries: Mapping[str, Entry], layers: Collection[str], method: str) -> None:
+def refuse_transforms(entries: Collection[str], layers: Collection[str], method: str) -> None:
     """Raises if a tensor changes what some layer computes, or may."""
     names = sorted(entries)
     # AWQ's divide the result of an activation function, under whatever name the model gives that.

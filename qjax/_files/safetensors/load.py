@@ -23,6 +23,7 @@ from qjax._files.safetensors import (
 from qjax._files.safetensors.config import read_settings
 from qjax._files.safetensors.header import Entry
 from qjax._files.safetensors.layer import Layer, Parts, Settings
+from qjax._files.safetensors.tree_reader import SavedTree, is_saved_tree
 from qjax._files.source import reading
 from qjax._ops.trees import Tensor
 from qjax.formats.qarray import QArray
@@ -77,9 +78,10 @@ class Checkpoint(Model):
         def listing(name: str, entry: Entry | _Quantized) -> Listing:
             if isinstance(entry, Entry):
                 return Listing(name, entry.type.lower(), None, entry.shape, entry.nbytes)
-            format, shape, _, transposed = entry.layer
-            shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
-            return Listing(name, format.name if format else "f32", format, shape, entry.nbytes)
+            format, stored, _, transposed = entry.layer
+            shape = (*stored[:-2], stored[-1], stored[-2]) if transposed else stored
+            kind = format.name if format else "f32"
+            return Listing(name, kind, format, shape, entry.nbytes, matrices=stored)
 
         return [listing(*item) for item in self._entries.items()]
 
@@ -94,10 +96,13 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
 
     The result maps names to tensors, and has config.json as `.metadata`. A quantized layer is one
     QArray `[..., N, K]` named `<layer>.weight`, and any other tensor an array of its own type.
+    A file from `save_safetensors` gives each leaf as it was saved.
     """
     entries = folder.read_entries(Path(path := os.fsdecode(path)))
     beside = Path(path) if os.path.isdir(path) else Path(path).parent
     config = folder.read_json(beside / "config.json")
+    if is_saved_tree(entries):
+        return SavedTree(path, config, entries)
     with reading(repr(path)):
         settings = read_settings(beside, Settings(config))
         method = settings.one_of("quant_method", list(_SCHEMES)) if settings else ""

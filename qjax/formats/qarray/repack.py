@@ -108,12 +108,12 @@ def pack_bytes(format: Format, stored: Stored, n: int, k: int) -> np.ndarray:
     def pack(first: int, count: int, words: Stored) -> None:
         chunk = raw.reshape(-1, raw.shape[-1])[first : first + count]
         header, body = np.split(chunk, [format.header_bytes], axis=1)
-        blocks = _blocks_of(format.block_fields, format.block_size, words)[:count]
+        blocks = blocks_of(format.block_fields, format.block_size, words)[:count]
         if format.transcoding:
             blocks = format.transcoding.contract(blocks.reshape(-1, blocks.shape[-1]))
         body[:] = blocks.reshape(count, -1)[:, : body.shape[1]]
         if format.row_fields:
-            header[:] = _blocks_of(format.row_fields, format.block_size, words)[:count, 0]
+            header[:] = blocks_of(format.row_fields, format.block_size, words)[:count, 0]
 
     for_each_chunk(pack, stored, n, raw.shape[-1])
     return raw
@@ -124,7 +124,7 @@ def sign_bits(field: Field, block_size: int) -> int:
     return sum(1 << (int(shift) + field.width - 1) for shift in field.shifts(block_size))
 
 
-def _blocks_of(fields: Sequence[Field], block_size: int, words: Stored) -> np.ndarray:
+def blocks_of(fields: Sequence[Field], block_size: int, words: Stored) -> np.ndarray:
     """uint8 `[tiles * TILE, blocks, bytes]`."""
     tiles, count, _ = words[fields[0].name].shape
     blocks, size = count // fields[0].words, _bytes_of(fields)

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from qjax.formats.qarray.array import QArray
-from qjax.formats.qarray.axes import Parts, is_as_stored, leading_factor
+from qjax.formats.qarray.axes import Parts, axes_of_leaves, is_as_stored, leading_factor
 from qjax.formats.qarray.layout import TILE
 from qjax.formats.qarray.mesh import partition_spec, shards, spec_of
 from qjax.formats.qarray.rows import drop_padding_rows, in_tiles
@@ -73,6 +74,18 @@ def _shard_matrices(w: QArray, sharding: NamedSharding, spec: Spec) -> QArray:
 def is_sharded(w: QArray) -> bool:
     """Whether `shard` has split `w`."""
     return bool(w._matrices._structure.spec)
+
+
+def logical_spec(w: QArray) -> PartitionSpec:
+    """What `shard` would be given to split weights as `w`'s leaves are, which lie on a mesh."""
+    matrices = w._matrices
+    words = matrices._words[w.format.block_fields[0].name]
+    leaves: Any = words.sharding
+    split = list(spec_of(leaves.spec, words.ndim)[:-1])
+    outer = 0 if matrices._index is None else np.ndim(matrices._index)
+    del split[outer : outer + matrices._structure.indexed_axes]
+    by_axis = dict(zip(axes_of_leaves(w), split, strict=True))
+    return partition_spec(tuple(by_axis.get(axis, ()) for axis in range(w.ndim)))
 
 
 def _check_split(w: QArray, axis: int, parts: int) -> None:
