@@ -21,7 +21,7 @@ _COMMANDS = {
     "bench": "time qmatmul on this machine, beside dense matmul",
     "check": "check every format on this device against float64",
     "inspect": "list a model's tensors, formats and sizes",
-    "quantize": "quantize a GGUF file's matrices",
+    "quantize": "quantize the matrices of a GGUF file or a safetensors folder",
     "tune": "find and keep the fastest configs for a model",
 }
 

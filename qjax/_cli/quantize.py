@@ -1,4 +1,7 @@
-"""`qjax quantize IN OUT --format q4_k`: a GGUF file with its matrices in other formats."""
+"""`qjax quantize IN OUT --format q4_k`: a GGUF file with its matrices in other formats.
+
+A safetensors model is left to `quantize_folder`.
+"""
 
 import argparse
 import dataclasses
@@ -13,29 +16,33 @@ from typing import BinaryIO
 import gguf
 from tqdm import tqdm
 
+from qjax._cli import quantize_folder
+from qjax._cli.common import is_safetensors
 from qjax._files.gguf import convert, recipes, save, scales, tensor_types
 from qjax._files.gguf.importance import importance_of
 from qjax._files.gguf.load import GGUFModel, open_gguf
+from qjax._files.safetensors import export_layers
 from qjax._table import printable
 from qjax.formats import registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats = [name for name in registry.names() if registry.find(name).ggml_type is not None]
-    parser.add_argument("input", help="a GGUF file, or any shard of one")
-    parser.add_argument("output", help="the file to write")
+    parser.add_argument("input", help="a GGUF file or any shard of one, or a safetensors folder")
+    parser.add_argument("output", help="the GGUF file, or the folder, to write")
     parser.add_argument(
         "--format",
         required=True,
         help=f"a mix of llama.cpp's: {', '.join(recipes.MIXES)}; or one format for all matrices: "
-        f"{', '.join(formats)}, f32",
+        f"{', '.join(formats)}, f32. A folder takes {export_layers.FORMATS}",
     )
     parser.add_argument(
         "--tensor-format",
         action="append",
         default=[],
         metavar="REGEX=FORMAT",
-        help="another format for the matrices whose names match; the first match counts",
+        help="another format for the matrices whose names match; the first match counts. "
+        f"In a folder, {quantize_folder.DENSE} leaves them unquantized",
     )
     parser.add_argument(
         "--imatrix",
@@ -45,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if is_safetensors(arguments.input):
+        return quantize_folder.run(arguments, list(map(_parse_rule, arguments.tensor_format)))
     model = open_gguf(arguments.input)
     _check_output(model, arguments)
     entries, wanted = model._stored, _wanted_types(model, arguments)
@@ -106,7 +115,8 @@ def _wanted_types(model: GGUFModel, arguments: argparse.Namespace) -> dict[str, 
         wanted = {name: _type_named(formats[name]) for name in usual}
     else:
         wanted = dict.fromkeys(usual, _type_named(recipes.MIXES.get(mix, mix)))
-    for pattern, type_id in map(_parse_rule, reversed(arguments.tensor_format)):
+    for pattern, format in map(_parse_rule, reversed(arguments.tensor_format)):
+        type_id = _type_named(format)
         # `ffn_gate` means the weights, and not the router or the bias whose names have it too.
         named = [*filter(pattern.search, usual)] or [*filter(pattern.search, matrices)]
         if not named:
@@ -130,12 +140,12 @@ def _type_named(name: str) -> int:
     return tensor_types.id_named(name)
 
 
-def _parse_rule(rule: str) -> tuple[re.Pattern[str], int]:
+def _parse_rule(rule: str) -> tuple[re.Pattern[str], str]:
     pattern, equals, name = rule.rpartition("=")
     if not equals:
         raise ValueError(f"--tensor-format takes REGEX=FORMAT, such as attn_v=q8_0, not {rule!r}.")
     try:
-        return re.compile(pattern), _type_named(name)
+        return re.compile(pattern), name
     except re.error as error:
         raise ValueError(
             f"--tensor-format {pattern!r} is no regular expression: {error}."
