@@ -6,6 +6,7 @@ SUITES = {
     "published": ("published:main", "five published models, with default arguments"),
     "calibration": ("calibration:main", "GPT-2's perplexity with and without calibration"),
     "makers": ("makers:main", "other tools' checkpoints, beside their own decoding"),
+    "export": ("export:main", "exported checkpoints, in transformers and here"),
     "porting": ("porting:main", "a GGUF file in transformers' Flax Llama"),
     "quantizers": ("quantizers:main", "each quantizer's error and time, beside ggml's"),
 }
