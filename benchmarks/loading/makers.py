@@ -117,7 +117,7 @@ def auto_round(source, folder, scheme, format="auto_round", reads_it=True, **opt
         next(Path(saved).rglob("config.json")).parent.rename(folder)
     if reads_it:
         yield from _as_loaded(folder, format)
-    else:  # Its loader fails on this export, which leaves only the NMSE.
+    else:  # transformers fails to load this export, which leaves only the NMSE.
         layers = (name.removesuffix(".weight") for name in tensors_in(source))
         yield from ((name, None) for name in layers if name.endswith("_proj"))
 
@@ -277,8 +277,8 @@ EXPORTS = dict([
     export(auto_round, "W4A16", "auto_awq"),
     export(auto_round, "W4A16", "auto_round:mlx"),
     export(auto_round, "W4A16", "llm_compressor"),
-    *(export(auto_round, name) for name in ("MXFP4", "MXFP8", "NVFP4")),
-    *(export(auto_round, name, reads_it=False) for name in ("FPW8A16", "FP8_BLOCK", "FP8_STATIC")),
+    *(export(auto_round, name) for name in ("MXFP4", "MXFP8", "NVFP4", "FP8_STATIC")),
+    *(export(auto_round, name, reads_it=False) for name in ("FPW8A16", "FP8_BLOCK")),
     export(auto_round, "MXFP4", layer_config={"o_proj": "MXFP8"}),
     export(auto_round, "MXFP4", "llm_compressor", reads_it=False, layer_config={"o_proj": "MXFP8"}),
     export(auto_round, "FP8_BLOCK", "fp8"),
