@@ -52,8 +52,8 @@ define internal ptr @error(ptr %frame, ptr %action, i32 %status) {
   %name.bytes = extractvalue %Text %name, 0
   %name.size = extractvalue %Text %name, 1
   %name.width = trunc i64 %name.size to i32
-  call i32 (ptr, i64, ptr, ...) $snprintf(
-      ptr %message, i64 512, ptr @format, ptr %action, i32 %name.width, ptr %name.bytes, ptr %reason)
+  call i32 (ptr, i64, ptr, ...) $snprintf(ptr %message, i64 512, ptr @format,
+      ptr %action, i32 %name.width, ptr %name.bytes, ptr %reason)
 
   store [8 x i64] zeroinitializer, ptr %request
   %request.size = add i64 $Error_Create_Args_errc, 4

@@ -95,7 +95,9 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
   GIVE(total, reply.second);
 }
 
-CUresult cuDeviceTotalMem(size_t* total, CUdevice card) { return cuMemGetInfo(&(size_t){0}, total); }
+CUresult cuDeviceTotalMem(size_t* total, CUdevice card) {
+  return cuMemGetInfo(&(size_t){0}, total);
+}
 
 CUresult cuMemGetAllocationGranularity(size_t* size, const CUmemAllocationProp* properties,
                                        CUmemAllocationGranularity_flags flags) {

@@ -66,7 +66,8 @@ static Work launch(const CUDA_KERNEL_NODE_PARAMS* p) {
 }
 
 static Work copy(CUdeviceptr target, CUdeviceptr source, size_t size) {
-  return (Work){CU_GRAPH_NODE_TYPE_MEMCPY, "copy", formatted("%llu %llu %zu", target, source, size)};
+  char* arguments = formatted("%llu %llu %zu", target, source, size);
+  return (Work){CU_GRAPH_NODE_TYPE_MEMCPY, "copy", arguments};
 }
 
 static Work fill(CUdeviceptr target, unsigned value, unsigned width, size_t count) {
