@@ -27,7 +27,7 @@ def qmatmul(
     backend: str | None = None,
     config: Config | None = None,
 ) -> jax.Array:
-    """`x @ dequantize(w).T + bias`, without ever unpacking all of `w`.
+    """`x @ dequantize(w).T + bias`, with `w` decoded as it is needed and never kept.
 
     Args:
       x: floating, `[..., K]`.

@@ -105,6 +105,6 @@ def multiply(
             y = lax.scan(lambda w, turn: multiply_chunk(part, w, *turn), unwritten, (x, ids))[1]
         return lax.optimization_barrier((x, y))  # The next part waits for this one.
 
-    numbers = np.arange(parts, dtype=np.int32)[:, np.newaxis]
+    numbers = jnp.asarray(np.arange(parts, dtype=np.int32)[:, np.newaxis])
     _, y = lax.scan(multiply_part, x, numbers, unroll=parts <= _MOST_UNROLLED)
     return y.transpose(2, 1, 3, 0, 4).reshape(-1, m, parts * width)[:groups, :, :size]

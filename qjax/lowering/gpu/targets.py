@@ -198,8 +198,8 @@ _NVIDIA_CARDS = {
     80: Card(NVIDIA, "sm_80", AMPERE, (32,)),
 }
 _AMD_CARDS = {
-    f"gfx{number}": Card(AMD, f"gfx{number}", *rest)
-    for numbers, *rest in (
+    f"gfx{number}": Card(AMD, f"gfx{number}", target, subgroup_sizes, warps)
+    for numbers, target, subgroup_sizes, warps in (
         ("908", CDNA1, (64,), 4),
         ("90a 942", CDNA2, (64,), 8),
         ("950", CDNA4, (64,), 8),

@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.experimental import pallas as pl
 
@@ -165,7 +165,7 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
     # A group takes registers for its dots, however short it is.
     x_values = tile.rows * max(size, 32 * size // problem.format.group_size)
     depth = max(1, min(_ITERATION // work, _X_IN_ITERATION // x_values))
-    fitted = {
+    fitted: dict[str, Any] = {
         "block_n": block_n,
         "subgroup_size": tile.subgroup_size,
         "split_k": tiling.splits,

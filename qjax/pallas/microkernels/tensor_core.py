@@ -69,7 +69,8 @@ def _pairs_in_nibble_order(low_bytes: jax.Array, high_bytes: Any) -> list[jax.Ar
     is_first = lax.broadcasted_iota(jnp.int32, low.shape, 1) == 0
 
     def pairs(low: jax.Array, high: jax.Array) -> jax.Array:
-        return jnp.where(is_first, *(primitives.permute_bytes(low, high, o) for o in orders))
+        first, second = (primitives.permute_bytes(low, high, order) for order in orders)
+        return jnp.where(is_first, first, second)
 
     return [pairs(low[:, i : i + 1], high[:, i : i + 1]).reshape(shape) for i in range(2)]
 
