@@ -214,8 +214,9 @@ def gptqmodel(source, folder, **options):
 
     tiny_model(source)
     model = GPTQModel.load(str(source), FP8Config(device="cpu", offload_to_disk=False, **options))
-    model.quantize(None)
-    model.save(str(folder))
+    with contextlib.chdir(source):  # It leaves logs where it runs.
+        model.quantize(None)
+        model.save(str(folder))
     for name, layer in model.model.named_modules():
         if hasattr(layer, "weight_scale_inv"):
             yield name, layer.dequantize_weight(dtype=torch.float32).T
@@ -325,7 +326,7 @@ def main():
         for name, (maker, arguments, options, refused) in EXPORTS.items():
             if not re.search(_EXPORTS.value, name) or not importlib.util.find_spec(maker.__name__):
                 continue
-            place = Path(_FOLDER.value or temporary, re.sub(r"\W+", "-", name))
+            place = Path(_FOLDER.value or temporary, re.sub(r"\W+", "-", name)).resolve()
             source, folder = place / "dense", place / "quantized"
             with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
                 decoded = dict(maker(source, folder, *arguments, **options))
