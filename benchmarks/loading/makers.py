@@ -117,7 +117,7 @@ def auto_round(source, folder, scheme, format="auto_round", reads_it=True, **opt
         next(Path(saved).rglob("config.json")).parent.rename(folder)
     if reads_it:
         yield from _as_loaded(folder, format)
-    else:  # Its loader fails on this export, which leaves only the NMSE.
+    else:  # transformers fails to load this export, which leaves only the NMSE.
         layers = (name.removesuffix(".weight") for name in tensors_in(source))
         yield from ((name, None) for name in layers if name.endswith("_proj"))
 
@@ -214,8 +214,9 @@ def gptqmodel(source, folder, **options):
 
     tiny_model(source)
     model = GPTQModel.load(str(source), FP8Config(device="cpu", offload_to_disk=False, **options))
-    model.quantize(None)
-    model.save(str(folder))
+    with contextlib.chdir(source):  # It leaves logs where it runs.
+        model.quantize(None)
+        model.save(str(folder))
     for name, layer in model.model.named_modules():
         if hasattr(layer, "weight_scale_inv"):
             yield name, layer.dequantize_weight(dtype=torch.float32).T
@@ -277,8 +278,8 @@ EXPORTS = dict([
     export(auto_round, "W4A16", "auto_awq"),
     export(auto_round, "W4A16", "auto_round:mlx"),
     export(auto_round, "W4A16", "llm_compressor"),
-    *(export(auto_round, name) for name in ("MXFP4", "MXFP8", "NVFP4")),
-    *(export(auto_round, name, reads_it=False) for name in ("FPW8A16", "FP8_BLOCK", "FP8_STATIC")),
+    *(export(auto_round, name) for name in ("MXFP4", "MXFP8", "NVFP4", "FP8_STATIC")),
+    *(export(auto_round, name, reads_it=False) for name in ("FPW8A16", "FP8_BLOCK")),
     export(auto_round, "MXFP4", layer_config={"o_proj": "MXFP8"}),
     export(auto_round, "MXFP4", "llm_compressor", reads_it=False, layer_config={"o_proj": "MXFP8"}),
     export(auto_round, "FP8_BLOCK", "fp8"),
@@ -325,7 +326,7 @@ def main():
         for name, (maker, arguments, options, refused) in EXPORTS.items():
             if not re.search(_EXPORTS.value, name) or not importlib.util.find_spec(maker.__name__):
                 continue
-            place = Path(_FOLDER.value or temporary, re.sub(r"\W+", "-", name))
+            place = Path(_FOLDER.value or temporary, re.sub(r"\W+", "-", name)).resolve()
             source, folder = place / "dense", place / "quantized"
             with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
                 decoded = dict(maker(source, folder, *arguments, **options))
