@@ -24,6 +24,7 @@ A100 = Device("cuda", "NVIDIA A100-SXM4-80GB")
 RTX = Device("cuda", "NVIDIA RTX PRO 6000 Blackwell")
 MI300 = Device("rocm", "gfx942")
 RADEON = Device("rocm", "gfx1100")
+RDNA2 = Device("rocm", "gfx1030")
 RDNA4 = Device("rocm", "gfx1201")
 APPLE = Device("mps")
 

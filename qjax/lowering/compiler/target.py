@@ -53,7 +53,6 @@ class TensorCore(NamedTuple):
     """
 
     call: str
-    subgroup_size: int
     x_rows: int
     w_rows: int
     group_lanes: int

@@ -17,22 +17,17 @@ from qjax.pallas.microkernels.tensor_core import FEW_ROWS, MOST_ROWS
 from qjax.pallas.problem import Activations, Config, Problem, given
 from qjax.pallas.routing import Routing, in_padded_groups
 
-# Passes over the packed weights that take about as long as writing them decoded and reading that.
-_PASSES_WITH_TENSOR_CORES, _PASSES = 4, 8
+# Rows of x that tensor cores multiply in about the time of writing and reading a chunk.
+_FUSED_ROWS = 128
 
 # (label, function, static, operands) -> `function(*static, launch, *operands)`, with some launch.
 Call = Callable[[str, Callable[..., jax.Array], tuple[Any, ...], tuple[Any, ...]], jax.Array]
 
 
-def _rows_in_a_pass(problem: Problem, card: Card) -> int:
-    return tiles.most_rows(problem, card, card.subgroup_sizes[0])
-
-
 def _has_many_rows(problem: Problem, card: Card) -> bool:
-    rows = _rows_in_a_pass(problem, card)
-    passes = _PASSES_WITH_TENSOR_CORES if rows > FEW_ROWS else _PASSES
+    most = _FUSED_ROWS if tiles.most_rows(problem, card) > FEW_ROWS else _FUSED_ROWS // 4
     # An expert's rows are padded to whole groups, which wastes up to half of the dense GEMM.
-    return (problem.load // 2 if problem.load else problem.m) > passes * rows
+    return (problem.load // 2 if problem.load else problem.m) > most
 
 
 ALGORITHMS = (
@@ -61,7 +56,7 @@ def candidates(problem: Problem, card: Card, cores: int) -> Iterator[Config]:
     else:
         resized = tiles.candidates(problem, card, cores)
     able = algorithms.supported(ALGORITHMS, problem, card)
-    is_worth_trying = (problem.load or problem.m) > _rows_in_a_pass(problem, card)
+    is_worth_trying = (problem.load or problem.m) > tiles.most_rows(problem, card)
     others = [Config(algorithm=each.name) for each in able if is_worth_trying]
     yield from dict.fromkeys(
         configure(problem, card, cores, c) for c in (default, *others, *resized)

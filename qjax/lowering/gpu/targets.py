@@ -51,7 +51,8 @@ AMD = Vendor(
     # unit's accumulators in ordinary registers.
     attributes='"amdgpu-flat-work-group-size"="{threads},{threads}" "amdgpu-no-implicitarg-ptr" '
     '"amdgpu-agpr-alloc"="0"',
-    occupancy='"amdgpu-waves-per-eu"="{warps},4"',
+    # With fewer as the most, LLVM would fill every register, and at times a few more.
+    occupancy='"amdgpu-waves-per-eu"="{warps},8"',
     program_id="i32 @llvm.amdgcn.workgroup.id.x()",
     thread_id="i32 @llvm.amdgcn.workitem.id.x()",
     barrier='fence syncscope("workgroup") release\ncall void @llvm.amdgcn.s.barrier()\n'
@@ -87,7 +88,6 @@ AMPERE = dataclasses.replace(
         "{{float, float, float, float}} @llvm.nvvm.mma.m16n8k16.row.col.bf16("
         "i32 {w[0][0]}, i32 {w[1][0]}, i32 {w[0][1]}, i32 {w[1][1]}, i32 {x[0][0]}, i32 {x[0][1]}, "
         "float {acc[0][0]}, float {acc[0][1]}, float {acc[1][0]}, float {acc[1][1]})",
-        subgroup_size=32,
         x_rows=2,
         w_rows=2,
         group_lanes=4,
@@ -119,7 +119,6 @@ RDNA3 = dataclasses.replace(
     word_dot="i32 @llvm.amdgcn.sudot4(i1 0, i32 {codes}, i1 1, i32 {x}, i32 {acc}, i1 0)",
     tensor_core=TensorCore(
         "<8 x float> @llvm.amdgcn.wmma.f32.16x16x16.bf16.v8f32.v16i16({x}, {w}, {acc})",
-        subgroup_size=32,
         x_rows=8,
         w_rows=1,
         group_lanes=2,
@@ -137,7 +136,6 @@ RDNA4 = dataclasses.replace(
     float8_pair=_AMD_FLOAT8,
     tensor_core=TensorCore(
         "<8 x float> @llvm.amdgcn.wmma.f32.16x16x16.bf16.v8f32.v8i16({x}, {w}, {acc})",
-        subgroup_size=32,
         x_rows=8,
         w_rows=1,
         group_lanes=2,
@@ -150,7 +148,6 @@ CDNA2 = dataclasses.replace(
     CDNA1,
     tensor_core=TensorCore(
         "<4 x float> @llvm.amdgcn.mfma.f32.16x16x16bf16.1k({x}, {w}, {acc}, i32 0, i32 0, i32 0)",
-        subgroup_size=64,
         x_rows=4,
         w_rows=1,
         group_lanes=4,
@@ -170,7 +167,7 @@ class Card:
       processor: LLVM's name for it.
       subgroup_sizes: those that it has, the usual one first.
       warps: the subgroups in a program that leave each thread as many registers as it can name.
-      features: LLVM's, beyond the processor's own.
+      features: LLVM's, beyond an NVIDIA processor's own.
     """
 
     vendor: Vendor
@@ -185,8 +182,7 @@ class Card:
         return self.warps * (1 if num_stages > 1 else 2)
 
     def machine(self, subgroup_size: int) -> Machine:
-        has_choice = len(self.subgroup_sizes) > 1
-        features = f"+wavefrontsize{subgroup_size}" if has_choice else self.features
+        features = f"+wavefrontsize{subgroup_size}" if self.vendor is AMD else self.features
         return Machine(
             self.vendor.triple, self.processor, features, self.target, False, self.vendor.suffix
         )
@@ -205,8 +201,9 @@ _AMD_CARDS = {
         ("950", CDNA4, (64,), 8),
         ("1010 1011 1012 1013", RDNA1, (32, 64), 8),
         ("1030 1031 1032 1033 1034 1035 1036", RDNA2, (32, 64), 8),
-        ("1100 1101 1102 1103 1150 1151 1152 1153", RDNA3, (32, 64), 8),
-        ("1200 1201", RDNA4, (32, 64), 8),
+        # These have 64 too, but WMMA is laid out otherwise there, and LLVM can abort on gfx11.
+        ("1100 1101 1102 1103 1150 1151 1152 1153", RDNA3, (32,), 8),
+        ("1200 1201", RDNA4, (32,), 8),
     )
     for number in numbers.split()
 }

@@ -23,6 +23,7 @@ from qjax.pallas.problem import Config, Problem, given
 from qjax.pallas.select import microkernel_for
 
 _TILE_WIDTHS = (1, 2, 4)  # Adjacent rows of w that a thread may take. Four words are one load.
+_MOST_KEPT = 8  # Rows of x for which a thread has accumulators.
 _PLAIN_GROUP = 4  # Lanes that take turns along K, where no tensor core says how many.
 # Weights that a thread decodes in an iteration of its loop, whose code is straight-line.
 _ITERATION, _LONGEST_ITERATION = 512, 1024
@@ -58,14 +59,14 @@ class Tile(NamedTuple):
         return self.microkernel.format.block_size // (size if shares_blocks else 1)
 
 
-def _tensor_core(problem: Problem, card: Card, subgroup_size: int) -> TensorCore | None:
-    unit = card.target.tensor_core
-    return unit if unit and unit.subgroup_size == subgroup_size and suits(problem) else None
+def _tensor_core(problem: Problem, card: Card) -> TensorCore | None:
+    return card.target.tensor_core if suits(problem) else None
 
 
-def most_rows(problem: Problem, card: Card, subgroup_size: int) -> int:
+def most_rows(problem: Problem, card: Card) -> int:
     """Of x, in a tile."""
-    return MOST_ROWS if _tensor_core(problem, card, subgroup_size) else FEW_ROWS
+    unit = _tensor_core(problem, card)
+    return _MOST_KEPT * unit.group_lanes if unit else FEW_ROWS
 
 
 def _distance(size: int, hint: float | None) -> float:
@@ -82,7 +83,7 @@ def subgroup_size_for(card: Card, config: Config) -> int:
 
 def tile_for(problem: Problem, card: Card, config: Config) -> Tile:
     size, permute = subgroup_size_for(card, config), card.target.permute
-    unit, most = _tensor_core(problem, card, size), most_rows(problem, card, size)
+    unit, most = _tensor_core(problem, card), most_rows(problem, card)
     rows = even_share(problem.m, min(config.block_m or most, most))
     features = Features(
         in_words=True,
@@ -103,7 +104,7 @@ def tile_for(problem: Problem, card: Card, config: Config) -> Tile:
             unit.group_lanes * unit.x_rows,
         )
         rows = pl.cdiv(rows, whole) * whole
-        cost = 2
+        cost = 4 if unit.replicated else 2
     fits_half = not group.shares_blocks  # Of the registers.
     stages = min(config.num_stages or 2, 2) if fits_half else 2
     return Tile(microkernel, rows, group, size, stages, card.warps_with(stages), cost)
@@ -176,7 +177,7 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
         "gpu",
         dataclasses.replace(config, **fitted),
         algorithm="fused",
-        block_m=most_rows(problem, card, tile.subgroup_size),
+        block_m=most_rows(problem, card),
         block_k=depth * size,
         **fitted,
     )

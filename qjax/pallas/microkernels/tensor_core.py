@@ -134,7 +134,9 @@ class TensorCoreMicrokernel:
         are_few = rows <= min(FEW_ROWS, features.lane_rows)
         lanes = 1 if are_few and _has_finite_levels(format) else features.group_lanes
         by_nibbles = features.by_nibbles and format.group_size >= 2 * QUAD * lanes
-        return cls(format, lanes, problem.int8, by_nibbles, problem.m > MOST_ROWS)
+        # With the shortest groups their scales take the time, and the tensor cores have some left.
+        sums_first = problem.m > MOST_ROWS and format.group_size > TERMS
+        return cls(format, lanes, problem.int8, by_nibbles, sums_first)
 
     @functools.cached_property
     def _bytes(self) -> ByteLevels | None:

@@ -29,6 +29,7 @@ from tests.support.backends import (
     H100,
     MI300,
     RADEON,
+    RDNA2,
     VARIED,
     described,
     needs_linker,
@@ -555,13 +556,13 @@ def test_a_decode_beyond_the_compiler_runs_on_xla(levels, formula, reason):
 @needs_linker
 def test_the_tuner_varies_each_size_and_each_changes_the_kernel(field, tmp_path, monkeypatch):
     problem = problem_for("q4_0", 4, 4096, 4096)
-    default, *others = gpu.candidates(problem, RADEON)
-    assert default == gpu.configure(problem, RADEON, Config())
+    default, *others = gpu.candidates(problem, RDNA2)
+    assert default == gpu.configure(problem, RDNA2, Config())
     other = next(config for config in others if given(config)[field] != given(default)[field])
     monkeypatch.setenv("QJAX_DUMP_DIR", str(tmp_path))
     for config in Config(), Config(**{field: given(other)[field]}):
         lower_for(
-            RADEON,
+            RDNA2,
             lambda x, w, c=config: qjax.qmatmul(x, w, config=c),
             normal(4, 4096),
             weights_like("q4_0", 4096, 4096),

@@ -136,9 +136,12 @@ def test_xla_compiles_a_product_and_its_gradient_around_the_kernels(device, form
 def check_amd(device, format, calls):
     """Lowering has linked each kernel too, which is checked here as the launch gets it."""
     linked = []
-    with mock.patch.object(
-        rocm, "code_object", lambda k, link=rocm.code_object: linked.append(link(k))
-    ):
+
+    def recorded(kernel, link=rocm.code_object):
+        linked.append(link(kernel))
+        return linked[-1]
+
+    with mock.patch.object(rocm, "code_object", recorded):
         for file in kernels(device, format, calls):
             assembly = file.read_text()
             assert f"amdgcn-amd-amdhsa--{device.kind}" in assembly

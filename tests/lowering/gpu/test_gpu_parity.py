@@ -25,6 +25,7 @@ from tests.support.backends import (
     HARD_VALUES,
     MI300,
     RADEON,
+    RDNA2,
     RDNA4,
     VARIED,
     needs_linker,
@@ -288,7 +289,7 @@ class TestNvidia:
         param(device, size, format, m, mode, plain=(format, m, mode, offset) == (*QUICK[1], 0))
         for turn, format in enumerate(FORMATS)
         for offset, (device, size) in enumerate(
-            [(MI300, 64), (RADEON, 32), (RDNA4, 32), (RADEON, 64)]
+            [(MI300, 64), (RADEON, 32), (RDNA4, 32), (RDNA2, 64)]
         )
         for m, mode in itertools.product((1, 9), MODES)
         # Each format with floats and with int8, and the cards by turns.

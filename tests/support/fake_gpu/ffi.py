@@ -11,8 +11,8 @@ import numpy as np
 Handler = ctypes.CFUNCTYPE(c_void_p, c_void_p)
 INITIALIZE, EXECUTE = 2, 3
 
-# Bytes in an element, by XLA's number for its type: s8, s16, s32, u8, u16, f32 and bf16.
-_ITEM_SIZES = {2: 1, 3: 2, 4: 4, 6: 1, 7: 2, 11: 4, 16: 2}
+# Bytes in an element, by XLA's number for its type: s8, s16, s32, u8, u16, f16, f32 and bf16.
+_ITEM_SIZES = {2: 1, 3: 2, 4: 4, 6: 1, 7: 2, 10: 2, 11: 4, 16: 2}
 _SCALAR, _INTERNAL_ERROR = 3, 13
 _handlers = []  # XLA keeps only their addresses.
 
