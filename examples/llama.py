@@ -29,6 +29,8 @@ BURST = 8  # Tokens generated in one call, which spreads the cost of passing it 
 FUSED = 1 << 23  # The most weights that are joined. With more, the copy costs more than it saves.
 STACKED = 1 << 28  # Likewise, the bytes of layers that are stacked.
 BLOCK = 64  # Positions of the cache that attention reads at once.
+# metaljax fuses no product within a nested jit, and repacks the weights if a jit is given others.
+ONE_PROGRAM = "metal" in (jax.config.jax_platforms or "").split(",")
 
 
 Matrix = qjax.QArray | jax.Array
@@ -271,7 +273,9 @@ def store(cache, new: jax.Array, layer: jax.Array, start: jax.Array, axis: int):
 
 
 # Traced once for all layers of a kind.
-@functools.partial(jax.jit, static_argnames="epsilon", donate_argnames=("keys", "values"))
+@functools.partial(
+    jax.jit, static_argnames="epsilon", donate_argnames=("keys", "values"), inline=ONE_PROGRAM
+)
 def run_layer(layer: Layer, x, keys, values, number, start, turns, epsilon):
     heads = project(normalize(x, layer.attention_norm, epsilon), layer.query_key_value)
     heads, kv = heads.reshape(len(x), -1, values.shape[-1]), values.shape[1]
@@ -291,7 +295,7 @@ def embed(table: Matrix, turns: jax.Array, tokens, start) -> tuple[jax.Array, ja
     return qjax.take(table, tokens), lax.dynamic_slice_in_dim(turns, start, len(tokens), 1)
 
 
-@functools.partial(jax.jit, static_argnames="epsilon")
+@functools.partial(jax.jit, static_argnames="epsilon", inline=ONE_PROGRAM)
 def logits_of(x: jax.Array, wanted, gain: jax.Array, output: Matrix, epsilon: float) -> jax.Array:
     return qjax.qmatmul(normalize(x[wanted], gain, epsilon), output)
 
@@ -316,7 +320,7 @@ def feed(model: Llama, cache: Cache, tokens, start, wanted) -> tuple[jax.Array, 
     return logits, cache._replace(layers=seen)
 
 
-forward = jax.jit(feed, donate_argnames="cache")  # So the cache is updated in place.
+forward = jax.jit(feed, donate_argnames="cache", inline=ONE_PROGRAM)  # Updates the cache in place.
 
 
 def new_cache(model: Llama, positions: int, kv: str | None = None) -> Cache:
@@ -380,10 +384,15 @@ def generate(
     padded, end = np.pad(np.int32(prompt), (0, -len(prompt) % chunk)), len(prompt) + count - 1
     cache, last = new_cache(model, max(len(padded), end), kv), np.int32([(len(prompt) - 1) % chunk])
     # A call for each layer compiles only each kind of layer, and a prompt hides its cost.
-    read = forward if isinstance(model.layers, Stack) else feed
+    read = forward if ONE_PROGRAM or isinstance(model.layers, Stack) else feed
     for start in range(0, len(padded), chunk):
         logits, cache = read(model, cache, padded[start : start + chunk], start, last)
     yield (token := sample(logits, len(prompt) - 1, seed, temperature).item())
+    if ONE_PROGRAM:  # A loop would repack the weights a second time.
+        for start in range(len(prompt), end):
+            logits, cache = forward(model, cache, np.int32([token]), start, np.int32([0]))
+            yield (token := sample(logits, start, seed, temperature).item())
+        return
     for start in range(len(prompt), end, BURST):
         steps = min(BURST, end - start)
         tokens, cache = burst(model, cache, token, start, steps, seed, temperature)
@@ -416,7 +425,7 @@ def open_model(path: Path):
         from vocabulary import Vocabulary  # The files beside this one.
 
         file = qjax.load_gguf(path)
-        return file, Vocabulary(file.metadata), True
+        return file, Vocabulary(file.metadata), jax.default_backend() not in ("metal", "mps")
     import hub
 
     file = qjax.load_safetensors(path)

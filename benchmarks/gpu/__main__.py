@@ -8,6 +8,7 @@ SUITES = {
     "trial": ("trial:main", "checks, speed, tuning and a profile, in ten minutes"),
     "sass": ("sass:main", "SASS instructions for each weight; needs no GPU"),
     "metal": ("metal:main", "StableHLO operations on each Metal plugin; needs no Mac"),
+    "metal_bytes": ("metal_bytes:main", "memory and traffic on the MLX plugins; run by .ci/metal"),
 }
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python -m benchmarks.gpu metal [FORMAT...]
 
-A loop's operations count once for each iteration. Constants, reshapes and broadcasts compute
-nothing, and do not count.
+A loop's operations count once for each iteration. Constants, reshapes, broadcasts and barriers
+compute nothing, and do not count.
 """
 
 import functools
@@ -19,7 +19,7 @@ import qjax
 from benchmarks.support.tables import table
 
 _N = _K = 4096
-_FREE = ("constant", "reshape", "broadcast_in_dim", "return")
+_FREE = ("constant", "reshape", "broadcast_in_dim", "optimization_barrier", "return")
 _COLUMNS = (("mps", 1), ("mps", 256), ("mtl", 1), ("mtl", 256))
 
 

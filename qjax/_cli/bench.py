@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from tqdm import tqdm
 
 import qjax
 from qjax._cli.common import DTYPES, MODEL, add_activations, by_kind, machine, open_model, positive
+from qjax._ops.explain import repacks
 from qjax._table import format_table
 from qjax._tuning import timing
 from qjax.formats import registry
@@ -52,8 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
                 bar.update()
     print(machine())
     print(format_table(_CASE_TITLES + _FIGURE_TITLES, rows, text_columns=len(_CASE_TITLES)))
+    caches = "may stay in a cache" if repacks(()) else "rotate to stay out of caches"
     print(
-        "\nNMSE is against float64. GB/s counts the weights, which rotate to stay out of caches.\n"
+        f"\nNMSE is against float64. GB/s counts the weights, which {caches}.\n"
         "'vs dense' is the speed relative to jnp.matmul with weights of x's type."
     )
     return int(any("WRONG" in row for row in rows))
@@ -102,7 +105,10 @@ def _measure(
     dense = qjax.dequantize(w)
     checked = np.unique(np.linspace(0, n - 1, _CHECKED_ROWS).astype(int))
     checked_weights = np.asarray(dense)[checked]
-    copies = timing.cold_copies(w)
+    rotation: Callable[[Any], Iterator[Any]] = (
+        itertools.repeat if repacks(w) else timing.cold_copies
+    )
+    copies = rotation(w)
     for m in arguments.m:
         x = jnp.asarray(np.random.default_rng(m).standard_normal((m, k)).astype(dtype))
         options = {
@@ -114,7 +120,7 @@ def _measure(
             for mode in options
         }
         product, is_transposed = _dense_product(m, n, k, dtype)
-        dense_copies = timing.cold_copies((dense.T if is_transposed else dense).astype(dtype))
+        dense_copies = rotation((dense.T if is_transposed else dense).astype(dtype))
         calls["dense"] = _call(product, x, dense_copies)
         timings = timing.take_turns(calls, rounds=_ROUNDS)
         for mode in options:

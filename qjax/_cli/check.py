@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 import qjax
 from qjax._cli.common import machine
+from qjax._ops.explain import repacks
 from qjax._table import format_table, printable
 from qjax.formats import registry
 from qjax.formats.format import Format
@@ -152,6 +153,8 @@ def _check(column: _Column, format: Format, backend: str) -> str:
             _, pull_back = jax.vjp(functools.partial(multiply, w=w), x)
             x = jnp.asarray(np.random.default_rng(0).standard_normal((len(x), len(w)), np.float32))
             (y,), dense = pull_back(x), dense.T
+        elif repacks(w):  # After a few other weights, one program would stop fusing.
+            y = jax.jit(functools.partial(multiply))(x, w)
         else:
             y = multiply(x, w)
         try:

@@ -12,6 +12,10 @@ from qjax._compat.lookup import Drift, find, warn_once
 # XLA's own target that loads and launches PTX. A public one would need a handler of ours.
 PTX_CALL = "__gpu$xla.gpu.ptx"
 
+# For `jax.jit` around a product, since metaljax fuses only what is in a program's main function.
+# Jaxprs keep the call, and it is lowered once. jax 0.10 cannot do that, and has no metaljax either.
+INLINE_WHEN_LOWERED: Any = jax.Inline.JAX_LATE if hasattr(jax, "Inline") else False
+
 CHECK_VMA = "jax._src.config:_check_vma"
 FOR_EXPORT = "jax._src.interpreters.mlir:LoweringParameters.for_export"
 

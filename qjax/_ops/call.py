@@ -14,6 +14,7 @@ from qjax._ops.rounding import check_activations, round_activations
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.layout import gathered
+from qjax.formats.qarray.views import view_index
 from qjax.lowering import dispatch
 from qjax.pallas.problem import ZERO_POINT, Activations, Config, Precision
 from qjax.pallas.routing import Routing
@@ -30,6 +31,7 @@ class Call:
       dtype: of the call's result.
       routing: if there is one, it describes x and the result. Their rows are then sorted into
         groups, which are those of the `Problem`.
+      constant_ids: the matrices are picked by constants of the program that makes the call.
       tuning: whether tuning results may supply the config.
       generation: of those results, so that JAX's caches hold no lowering from older ones.
     """
@@ -42,6 +44,7 @@ class Call:
     narrow: bool = False
     transposed: bool = False
     routing: Routing | None = None
+    constant_ids: bool = False
     backend: str | None = None
     config: Config | None = None
     tuning: bool = True
@@ -92,6 +95,7 @@ def static_options(
     preferred_element_type: DTypeLike | None,
     backend: str | None,
     config: Config | None,
+    operands: tuple[Any, ...] = (),
 ) -> tuple[Any, ...]:
     """A call's options as one static argument of `jax.jit`, for `resolve` to read within."""
     check_activations(activations)
@@ -99,12 +103,23 @@ def static_options(
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config takes a qjax.Config, not {config!r}.")
     precision = tuple(precision) if isinstance(precision, list) else precision
-    return activations, precision, preferred_element_type, backend, config
+    constant_ids = _has_constant_views(operands)
+    return activations, precision, preferred_element_type, backend, config, constant_ids
+
+
+def _has_constant_views(operands: tuple[Any, ...]) -> bool:
+    """Whether these include `stack[i]` within a trace, with no `i` traced. Within jit, all are."""
+    indices = [index for a in operands if (index := view_index(a)) is not None]
+    return bool(indices) and not _is_traced(indices) and _is_traced(operands)
+
+
+def _is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def resolve(x: Any, w: Any, options: tuple[Any, ...]) -> Call:
     """Checks the types of a product's operands, and fills in the defaults."""
-    activations, precision, preferred_element_type, backend, config = options
+    activations, precision, preferred_element_type, backend, config, constant_ids = options
     _check_operands(x, w)
     dtype = x.dtype if preferred_element_type is None else np.dtype(preferred_element_type)
     if not jnp.issubdtype(dtype, jnp.floating):
@@ -127,6 +142,7 @@ def resolve(x: Any, w: Any, options: tuple[Any, ...]) -> Call:
         activations=activations,
         precision=_precision_of(precision),
         dtype=dtype,
+        constant_ids=constant_ids,
         backend=backend or defaults.backend,
         config=config,
         tuning=defaults.tuning,

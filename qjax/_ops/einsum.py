@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from qjax._compat.rules import INLINE_WHEN_LOWERED
 from qjax._ops.call import as_traced, resolve, static_options
 from qjax._ops.contract import contract
 from qjax.formats.qarray import QArray, is_qarray
@@ -46,7 +47,9 @@ def dot_general(
             preferred_element_type,
             out_sharding=out_sharding,
         )
-    options = static_options(activations, precision, preferred_element_type, backend, config)
+    options = static_options(
+        activations, precision, preferred_element_type, backend, config, (lhs, rhs)
+    )
     numbers = tuple(
         tuple(tuple(map(operator.index, a)) for a in pair) for pair in dimension_numbers
     )
@@ -54,7 +57,7 @@ def dot_general(
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=INLINE_WHEN_LOWERED)
 def _dot_general(lhs: Any, rhs: Any, numbers: Any, options: tuple[Any, ...]) -> jax.Array:
     lhs, rhs = as_traced(lhs, rhs)
     x, w = (rhs, lhs) if is_qarray(lhs) else (lhs, rhs)
@@ -93,12 +96,14 @@ def einsum(
             preferred_element_type=preferred_element_type,
             out_sharding=out_sharding,
         )
-    options = static_options(activations, precision, preferred_element_type, backend, config)
+    options = static_options(
+        activations, precision, preferred_element_type, backend, config, operands
+    )
     y = _einsum(subscripts, operands, options)
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))
+@functools.partial(jax.jit, static_argnums=(0, 2), inline=INLINE_WHEN_LOWERED)
 def _einsum(subscripts: str, operands: tuple[Any, ...], options: tuple[Any, ...]) -> jax.Array:
     operands = as_traced(*operands)
     jax.eval_shape(functools.partial(jnp.einsum, subscripts), *map(_stand_in, operands))

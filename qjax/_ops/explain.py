@@ -11,6 +11,7 @@ from qjax._ops.primitive import device_for, is_empty, products_in
 from qjax._ops.qmatmul import qmatmul
 from qjax.lowering import dispatch
 from qjax.lowering.backend import Device
+from qjax.lowering.xla.platforms import platform_of
 from qjax.pallas.problem import Config
 
 _ASSUMED_ROWS = 256  # Of x, where their number is left open.
@@ -25,16 +26,19 @@ class Explanation:
       backend: the backend that runs it.
       config: that backend's complete config.
       others: for each other backend, why it does not run.
+      reason: on the MLX plugins, whether the product is fused, and why. Elsewhere it is empty.
     """
 
     product: str
     backend: str
     config: Config
     others: Mapping[str, str]
+    reason: str = ""
 
     def __repr__(self) -> str:
         others = (f"  not {name}: {reason}" for name, reason in self.others.items())
-        return "\n".join([self.product, f"runs on {self.backend} with {self.config}", *others])
+        runs = f"runs on {self.backend} with {self.config}"
+        return "\n".join(filter(None, [self.product, runs, self.reason, *others]))
 
 
 def explain(x: Any, w: Any, *, bias: Any = None, **options: Any) -> Explanation:
@@ -56,7 +60,7 @@ def explain(x: Any, w: Any, *, bias: Any = None, **options: Any) -> Explanation:
             f" on {device.kind}{describe_target(device)}"
         )
         others = dispatch.reasons_against(problem, device, plan.backend)
-        return Explanation(product, plan.backend, plan.config, others)
+        return Explanation(product, plan.backend, plan.config, others, plan.reason)
     return _without_kernel("A dense product", "w is a plain array, which XLA itself multiplies")
 
 
@@ -83,6 +87,11 @@ def where_jit_runs(operands: Any) -> Any:
     if device is None or isinstance(device, str):
         return jax.local_devices(backend=device)[0]
     return device
+
+
+def repacks(operands: Any) -> bool:
+    """Whether a program of `operands` is slow unless each call passes it the very same weights."""
+    return platform_of(describe_device(where_jit_runs(operands))).repacks
 
 
 def describe_device(device: Any) -> Device:

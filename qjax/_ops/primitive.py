@@ -27,6 +27,7 @@ from qjax.formats.qarray.rows import drop_padding_rows, pad_columns, stored_rows
 from qjax.formats.qarray.views import checked_words, is_permuted
 from qjax.lowering import dispatch
 from qjax.lowering.backend import Device
+from qjax.lowering.xla.platforms import unmatched
 from qjax.pallas.problem import Activations, Precision, Problem
 from qjax.pallas.routing import Routing
 
@@ -204,6 +205,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
             return jnp.zeros(ctx.avals_out[0].shape, problem.result_dtype)
         device = device_for(platform, exporting=is_exporting(ctx))
         named = _by_field(problem.format, words)
+        if problem.matrices > 1 and not call.constant_ids:  # Or each id would cost a repacking.
+            ids = unmatched(device, ids)
         choice = call.backend, call.config, call.tuning
         y = dispatch.run(problem, device, *choice, call.routing, (x, ids, named))
         return y.astype(problem.result_dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from qjax._compat.rules import INLINE_WHEN_LOWERED
 from qjax._ops.batched import batched_product
 from qjax._ops.call import Call, as_traced, check_matrices, resolve, static_options, times
 from qjax._ops.contract import contract
@@ -45,12 +46,14 @@ def qmatmul(
     Returns:
       `[..., N]`, differentiable in x and bias.
     """
-    options = static_options(activations, precision, preferred_element_type, backend, config)
+    options = static_options(
+        activations, precision, preferred_element_type, backend, config, (x, w)
+    )
     return _qmatmul(x, w, bias, options)
 
 
 # The checks are inside jit too, so a repeated call costs one look-up, traced or eager.
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(jax.jit, static_argnums=3, inline=INLINE_WHEN_LOWERED)
 def _qmatmul(
     x: jax.Array, w: QArray | jax.Array, bias: jax.Array | None, options: tuple[Any, ...]
 ) -> jax.Array:

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 
 from qjax._mover import aligned_empty
 from qjax._ops.call import Call
+from qjax._ops.explain import repacks
 from qjax._ops.primitive import product
 from qjax._tuning.timing import CACHE_BYTES
 from qjax.formats.qarray.convert import dequantize
@@ -70,6 +71,15 @@ class Workload:
 
     def prepare(self, choice: Choice) -> Callable[[], jax.Array]:
         call = dataclasses.replace(self._call, backend=choice.backend, config=choice.config)
+
+        if repacks(self._x):  # It fuses in no loop, and only for constant ids.
+            ids, call = np.asarray(next(self._ids)), call.replace(constant_ids=True)
+
+            @jax.jit
+            def unrolled(x: jax.Array, words: list[jax.Array]) -> jax.Array:
+                return jnp.stack([product(x, chosen, *words, call=call) for chosen in ids])
+
+            return lambda: unrolled(self._x, self._stacks)
 
         @jax.jit
         def run(x: jax.Array, ids: jax.Array, words: list[jax.Array]) -> jax.Array:

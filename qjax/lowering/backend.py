@@ -41,12 +41,14 @@ class Plan:
       run: traces the product of (x, ids, words).
       run_routed: the same of (routing, x, ids, words), unless the backend has nothing better than
         to copy the rows into groups.
+      reason: for `explain`: why this algorithm runs, where a user may expect another.
     """
 
     backend: str
     config: Config
     run: Callable[[jax.Array, jax.Array, Words], jax.Array] = dataclasses.field(compare=False)
     run_routed: Callable[..., jax.Array] | None = dataclasses.field(default=None, compare=False)
+    reason: str = dataclasses.field(default="", compare=False)
 
 
 class Disabled(Exception):

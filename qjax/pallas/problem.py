@@ -102,6 +102,7 @@ class Config:
       num_warps: subgroups in one program.
       num_stages: depth of the pipeline of loads.
       num_threads: the most threads to use.
+      group_size: weights that share a scale and a bias in MLX's fused product.
     """
 
     algorithm: str | None = None
@@ -114,6 +115,7 @@ class Config:
     num_warps: int | None = None
     num_stages: int | None = None
     num_threads: int | None = None
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, str | None):

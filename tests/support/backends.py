@@ -25,6 +25,7 @@ RTX = Device("cuda", "NVIDIA RTX PRO 6000 Blackwell")
 MI300 = Device("rocm", "gfx942")
 RADEON = Device("rocm", "gfx1100")
 APPLE = Device("mps")
+METALJAX = Device("metal")
 
 FORMATS = (
     *qjax.formats.names(),

@@ -11,6 +11,7 @@ from jax import lax
 
 from qjax._compat.jaxprs import as_plain, is_jaxs_own, jaxpr_and_constants, scan_operands
 from qjax._compat.lookup import primitives as jax_p
+from qjax._compat.rules import INLINE_WHEN_LOWERED
 from qjax._ops.lift.followed import all_dense, is_followed
 from qjax._ops.lift.interpreter import Site, Values, evaluate, rule
 
@@ -24,7 +25,9 @@ def _jit(site: Site, *operands: Any, jaxpr: Any, out_shardings: Any, **_: Any) -
         return evaluate(jaxpr, operands, site.use.where)
     if jaxpr not in _JITTED:
         weakly = weakref.ref(jaxpr)
-        _JITTED[jaxpr] = jax.jit(lambda *args: evaluate(weakly(), *args), static_argnums=1)
+        _JITTED[jaxpr] = jax.jit(
+            lambda *args: evaluate(weakly(), *args), static_argnums=1, inline=INLINE_WHEN_LOWERED
+        )
     return list(map(_constrained, _JITTED[jaxpr](operands, site.caller), out_shardings))
 
 

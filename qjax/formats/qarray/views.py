@@ -28,6 +28,11 @@ def is_view(w: Storage) -> bool:
     return bool(w._structure.indexed_axes)
 
 
+def view_index(w: Any) -> jax.Array | np.ndarray | None:
+    """The `i` of `stack[i]`, or None for anything else."""
+    return w._matrices._index if isinstance(w, Storage) else None
+
+
 def _index_of(view: Storage) -> jax.Array | np.ndarray:
     if view._index is None:  # Tree utilities put anything in the leaves.
         raise ValueError(

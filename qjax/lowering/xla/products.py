@@ -16,11 +16,13 @@ from qjax.formats.decode import Lookup, Scales, gather, level_of, split_quads, t
 from qjax.formats.field import QUAD, Field
 from qjax.formats.format import Format, Terms
 from qjax.formats.qarray.layout import TILE, Words, stored_shape
+from qjax.lowering.backend import Device
 from qjax.lowering.operands import (
     SMALL_TABLE,
     dense_dot,
     select,
 )
+from qjax.lowering.xla.platforms import unmatched
 from qjax.pallas.problem import Problem
 
 
@@ -31,10 +33,13 @@ def dot(problem: Problem, x: jax.Array, words: Words) -> jax.Array:
     return dense_dot(x, weights, axes=(1, int(problem.transposed)))
 
 
-def dot_in_few_operations(problem: Problem, x: jax.Array, words: Words, *, width: int) -> jax.Array:
+def dot_in_few_operations(
+    problem: Problem, x: jax.Array, words: Words, *, width: int, device: Device
+) -> jax.Array:
     """`dot` for where each operation is a pass over memory, in up to `width` partial sums."""
-    weights, axis = _weights_by_rows(problem.format, words), int(not problem.transposed)
-    m, terms = x.shape
+    # A rounded x is codes times scales too.
+    x, weights = unmatched(device, x), unmatched(device, _weights_by_rows(problem.format, words))
+    (m, terms), axis = x.shape, int(not problem.transposed)
     # The partial sums must take no more memory than the weights.
     most = width if jax.export.is_symbolic_dim(m) else max(1, terms // m)
     parts = math.gcd(width, terms, 1 << (most.bit_length() - 1))
@@ -122,9 +127,13 @@ def _weights(format: Format, words: Words) -> jax.Array:
     return lax.collapse(weight_at(format, *split_quads(terms), _lookup), 1, -1)
 
 
+def terms_by_rows(format: Format, words: Words) -> Terms:
+    return _terms(format, words, gather, in_tiles=False)
+
+
 def _weights_by_rows(format: Format, words: Words) -> jax.Array:
     """`[rows, columns]`. Only packed words are transposed, and a quad's bytes need no shift."""
-    terms = _terms(format, words, gather, in_tiles=False)
+    terms = terms_by_rows(format, words)
     codes = [word.astype(jnp.int32) for word in jax.tree.leaves(terms.codes)]
     low, *higher = (lax.bitcast_convert_type(word, jnp.uint8) for word in codes)
     # A byte converts to a float in one operation, and takes its zero off there just as exactly.

@@ -3,6 +3,7 @@
 On Linux, `.ci/metal` gives it metaljax over MLX's CPU build.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -27,6 +28,12 @@ pytestmark = pytest.mark.skipif(
     jax.default_backend() not in ("mps", "mtl", "metal"),
     reason="needs JAX_PLATFORMS to name a Metal plugin, as .ci/metal does",
 )
+
+
+@pytest.fixture(autouse=True)
+def _frozen_heap():
+    """metaljax collects garbage whenever it repacks, which would take most of the time."""
+    gc.freeze()
 
 
 def weights(format, *shape):
@@ -59,8 +66,9 @@ def test_a_matrix_too_large_to_decode_at_once():
     part, dense = weights("q4_0", 112, 8192)
     raw = np.resize(qjax.to_bytes(part), (9000, 8192 * 18 // 32))
     x, w = normal(1, 8192), qjax.from_bytes(raw, "q4_0", shape=(9000, 8192))
-    assert "stablehlo.while" in jax.jit(qjax.qmatmul).lower(x, w).as_text()
-    assert_parity(qjax.qmatmul(x, w), x, np.resize(dense, w.shape))
+    for config in None, Config(algorithm="dot"):
+        assert qjax.explain(x, w, config=config).config.block_n < 9000
+        assert_parity(qjax.qmatmul(x, w, config=config), x, np.resize(dense, w.shape))
 
 
 def test_a_scan_over_a_stack():
@@ -100,7 +108,7 @@ def test_tune(tmp_path, monkeypatch):
 def test_llama_gives_the_cpus_greedy_tokens():
     example = Path(__file__).parents[3] / "examples" / "llama.py"
     command = [sys.executable, example, f"--model={real_model.gguf_path('Q4_K_M')}"]
-    command += ["--prompt=The capital of France is", "--tokens=10"]
+    command += ["--prompt=The capital of France is", "--tokens=10", "--noint8"]
     here = subprocess.check_output(command, text=True)
     on_cpu = subprocess.check_output(command, text=True, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     assert here == on_cpu and "Paris" in here

@@ -22,6 +22,7 @@ from tests.support.backends import (
     FORMATS,
     H100,
     HARD_VALUES,
+    METALJAX,
     normal,
     one_quick,
     problem_for,
@@ -31,6 +32,7 @@ from tests.support.backends import (
 )
 
 CPU, GRAFT = Device("cpu"), Device("mtl")
+DOT = Config(algorithm="dot")
 W = random_qarray("q4_k", (40, 256))
 
 # What the Metal plugins run.
@@ -41,6 +43,7 @@ ALLOWED_OPS = {
     *("broadcast_in_dim", "concatenate", "constant", "iota", "pad", "reshape", "transpose"),
     *("dynamic_slice", "dynamic_update_slice", "gather", "slice"),
     *("dot_general", "reduce", "return", "while"),
+    *("custom_call", "optimization_barrier"),
 }
 ALLOWED_TYPES = {"i1", "ui8", "ui16", "i32", "ui32", "f16", "bf16", "f32"}
 
@@ -70,7 +73,7 @@ def test_the_step_that_a_gpu_fuses(format):
 def test_the_step_in_few_operations(format):
     for case in HARD_VALUES:
         x, w = case.make(format)
-        assert_parity(simulate("xla", APPLE, x, w), x, w)
+        assert_parity(simulate("xla", APPLE, x, w, config=DOT), x, w)
 
 
 @pytest.mark.parametrize("device", [H100, GRAFT], ids=lambda device: device.platform)
@@ -82,7 +85,7 @@ def test_a_gpu_multiplies_in_bfloat16_unless_asked_for_more(device):
 
 @pytest.mark.parametrize(
     ("config", "most_at_once", "matrices"),
-    [(Config(block_n=32, block_k=64), 9, 3), (None, 9, 3), (None, 2, 4), (None, 2, 1)],
+    [(Config(block_n=32, block_k=64), 9, 3), (DOT, 9, 3), (DOT, 2, 4), (DOT, 2, 1)],
     ids=["in chunks", "all at once", "two at a time", "one for all"],
 )
 def test_groups_read_their_own_matrices(config, most_at_once, matrices, monkeypatch):
@@ -94,7 +97,7 @@ def test_groups_read_their_own_matrices(config, most_at_once, matrices, monkeypa
         assert_parity(y[group], x[group], dense)
 
 
-@pytest.mark.parametrize("device", [CPU, APPLE, GRAFT], ids=lambda device: device.platform)
+@pytest.mark.parametrize("device", [CPU, METALJAX, GRAFT], ids=lambda device: device.platform)
 @pytest.mark.parametrize("config", [None, Config(block_n=16, block_k=32)], ids=str)
 def test_x64_with_codes_that_it_widens(device, config, monkeypatch):
     monkeypatch.setattr(qjax.formats.registry, "_FORMATS", {})
@@ -148,7 +151,7 @@ def test_bad_sizes_are_refused(config, message):
 
 
 def types_in(text):
-    return set(re.findall(r"tensor<(?:\d+x)*(\w+)>", text))
+    return set(re.findall(r"tensor<(?:\d+x)*(\w+)>", text)) - {"index"}  # Of a call's layouts.
 
 
 def foreign_to_metal(function, *arguments):
@@ -205,12 +208,12 @@ class TestOnMlx:
             return qjax.qmatmul(x, stack[ids[0, 0]]), qjax.gather_qmatmul(x, stack, ids)
 
         ids = jax.ShapeDtypeStruct((2, 4), jnp.int32)
-        work = work_of(platform, products, rows(2, 2048), weights_like("q4_k", 64, 768, 2048), ids)
+        work = work_of(platform, products, rows(2, 2048), weights_like("q6_k", 64, 768, 2048), ids)
         assert work.iterations == 0 and work.largest == 8 * 768 * 2048
 
     def test_many_tokens_take_no_more_memory(self, platform):
         experts, ids = (
-            weights_like("q4_k", 8, 2048, 4096),
+            weights_like("q6_k", 8, 2048, 4096),
             jax.ShapeDtypeStruct((512, 2), jnp.int32),
         )
         work = work_of(platform, qjax.gather_qmatmul, rows(512, 4096), experts, ids)
@@ -218,15 +221,19 @@ class TestOnMlx:
 
     def test_the_tuner_keeps_to_the_limit(self, platform):
         configs = xla.candidates(problem_for("q4_k", 1, 128256, 4096), Device(platform))
-        assert 2**25 < max(config.block_n * config.block_k for config in configs) <= 1.07 * 2**26
+        assert 2**25 < max(c.block_n * (c.block_k or 4096) for c in configs) <= 1.07 * 2**26
 
     @pytest.mark.parametrize(
         "shape", [(8192, 8704 + 32), (262144, 4096), (16, 1 << 24), (64, 4096, 4096)], ids=str
     )
     def test_more_weights_take_few_trips_and_no_more_memory(self, platform, shape):
         x, w = rows(*shape[:-2], 1, shape[-1]), weights_like("q4_0", *shape)
-        work = work_of(platform, qjax.qmatmul, x, w)
+        work = work_of(platform, functools.partial(qjax.qmatmul, config=DOT), x, w)
         assert 0 < work.iterations <= 2 * w.size / 2**26 and work.largest <= 1.07 * 2**26
+
+    def test_the_fused_product_keeps_to_the_limit_too(self, platform):
+        work = work_of(platform, qjax.qmatmul, rows(1, 4096), weights_like("q5_0", 262144, 4096))
+        assert 2**25 < work.largest <= 1.07 * 2**26
 
     @pytest.mark.parametrize("config", [None, Config(subgroup_size=8)], ids=str)
     def test_an_export_may_leave_the_rows_open(self, platform, config):
