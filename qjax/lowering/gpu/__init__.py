@@ -17,6 +17,7 @@ from qjax.formats.qarray.layout import TILE, Words, word_types
 from qjax.lowering import decodes, hardware
 from qjax.lowering.backend import Device, Disabled, Plan, disabled_reason
 from qjax.lowering.compiler.machine import dump_folder
+from qjax.lowering.first_use import K, N
 from qjax.lowering.gpu import cuda, driver, first_use, product, rocm, targets
 from qjax.lowering.gpu.kernel import Compiled, kernel_of
 from qjax.lowering.gpu.targets import Card
@@ -118,7 +119,7 @@ def _checked_and_launched(
     words: Words,
 ) -> jax.Array:
     variant, small = product.variant_of(problem, _served(device), config)
-    small = dataclasses.replace(small, matrices=2, groups=1, n=first_use.N, k=first_use.K)
+    small = dataclasses.replace(small, matrices=2, groups=1, n=N, k=K)
     if small.dtype == jnp.float16:  # The check's results are beyond its range.
         small = dataclasses.replace(small, narrow=False)
     sizes = Config(algorithm=config.algorithm, block_k=64, subgroup_size=config.subgroup_size)

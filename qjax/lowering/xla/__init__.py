@@ -7,7 +7,7 @@ a chunk without decoding it.
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from qjax.lowering import algorithms, hardware
 from qjax.lowering.backend import Device, Plan
 from qjax.lowering.operands import operand_dtype, prepare
 from qjax.lowering.sizes import check_multiple, check_powers_of_two, with_defaults
-from qjax.lowering.xla import affine, fused, loops, products
+from qjax.lowering.xla import affine, first_use, fused, loops, products
 from qjax.lowering.xla.platforms import platform_of
 from qjax.pallas.problem import Config, Problem, given
 
@@ -37,22 +37,33 @@ def unsupported_reason(problem: Problem, device: Device) -> str | None:
 
 
 def plan(problem: Problem, device: Device, config: Config) -> Plan:
-    platform, config = platform_of(device), _configure(problem, device, config)
-    sizes, multiply = given(config), _chunk_product(problem, device, config)
-    chunk = min(sizes["block_n"], problem.n), min(sizes.get("block_k", problem.k), problem.k)
-    narrow = platform.narrow_dots and not config.subgroup_size
-    dtype = operand_dtype(problem) if narrow else np.dtype(np.float32)
+    config = _configure(problem, device, config)
+
+    def unchecked(problem: Problem, config: Config) -> Callable[..., jax.Array]:
+        return functools.partial(_run, problem, device, _configure(problem, device, config))
 
     def run(x: jax.Array, ids: jax.Array, words: Words) -> jax.Array:
-        x = prepare(problem, x, dtype)
-        if config.algorithm == "fused" and platform.repacks:
-            return fused.by_pattern(problem, config, x, ids, words)
-        if platform.by_operation and chunk == (problem.n, problem.k):
-            together = max(1, _MOST_AT_ONCE // (problem.n * problem.k))
-            return loops.over_matrices(problem, multiply, together, x, ids, words)
-        return loops.over_chunks(problem, multiply, chunk, x, ids, words)
+        if config.algorithm == "fused" and device.local is not None:
+            first_use.check(unchecked, problem, device, config)
+        return _run(problem, device, config, x, ids, words)
 
     return Plan("xla", config, run, reason=fused.describe(problem, device, config))
+
+
+def _run(
+    problem: Problem, device: Device, config: Config, x: jax.Array, ids: jax.Array, words: Words
+) -> jax.Array:
+    platform, sizes = platform_of(device), given(config)
+    narrow = platform.narrow_dots and not config.subgroup_size
+    x = prepare(problem, x, operand_dtype(problem) if narrow else np.dtype(np.float32))
+    if config.algorithm == "fused" and platform.repacks:
+        return fused.by_pattern(problem, config, x, ids, words)
+    multiply = _chunk_product(problem, device, config)
+    chunk = min(sizes["block_n"], problem.n), min(sizes.get("block_k", problem.k), problem.k)
+    if platform.by_operation and chunk == (problem.n, problem.k):
+        together = max(1, _MOST_AT_ONCE // (problem.n * problem.k))
+        return loops.over_matrices(problem, multiply, together, x, ids, words)
+    return loops.over_chunks(problem, multiply, chunk, x, ids, words)
 
 
 def _configure(problem: Problem, device: Device, config: Config) -> Config:

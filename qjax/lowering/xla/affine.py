@@ -92,7 +92,7 @@ def _has_row_scales(format: Format) -> bool:
 @functools.cache
 def nibble_field(format: Format) -> Field | None:
     """The field of 4-bit values that the decode passes on as its codes, if there is one."""
-    found = []
+    found: list[Field] = []
 
     def trace(values: dict[str, jax.Array], quad: jax.Array) -> None:
         codes = decode(format, values, quad).codes

@@ -76,7 +76,7 @@ def by_pattern(
         steps = codes.astype(jnp.float32) if zero is None else codes.astype(jnp.float32) - zero
         y = dense_dot(x, lax.collapse(steps * scale, 1), axes=(1, 1))
         # Zeros must be whole numbers, so a minimum takes a small dot of its own.
-        if (minimum := _minimum(chunk, ids, words)) is not None:
+        if problem.format.has_minimum and (minimum := _minimum(chunk, ids, words)) is not None:
             y -= dense_dot(x.reshape(len(x), -1, group_size).sum(axis=2), minimum, axes=(1, 1))
         parts.append(y)
     return lax.concatenate(parts, 1).reshape(problem.groups, problem.m, problem.n)
@@ -93,8 +93,9 @@ class _Chunk(NamedTuple):
 
     def affine(self, ids: jax.Array, words: Words) -> affine.Affine:
         def cut(stack: jax.Array) -> jax.Array:
-            tiles = stack[:, self.start : self.stop]
-            return tiles[0] if len(stack) == 1 else gather(tiles, ids[0])
+            if self.stop - self.start < stack.shape[1]:
+                stack = lax.slice_in_dim(stack, self.start, self.stop, axis=1)
+            return lax.squeeze(stack if len(stack) == 1 else gather(stack, ids[:1]), [0])
 
         terms = affine.affine_of(self.format, jax.tree.map(cut, words), self.group_size)
         return terms.centred(affine.levels_of(self.format).max_code) if self.precise else terms

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import qjax
-from qjax.lowering import backend
-from qjax.lowering.gpu import cuda, driver, first_use
+from qjax.lowering import backend, first_use
+from qjax.lowering.gpu import cuda, driver
 from qjax.lowering.gpu.kernel import Compiled
 from tests.support import mock_cuda, operands
 from tests.support.operands import assert_close, normal, routed

@@ -98,6 +98,6 @@ def test_a_users_format_gets_the_pattern(name, monkeypatch):
 
 
 def test_a_table_that_is_not_finite_is_decoded(monkeypatch):
-    monkeypatch.setattr(registry, "_FORMATS", {})
+    monkeypatch.setattr(registry, "_FORMATS", {**registry._FORMATS})
     format = dataclasses.replace(registry.find("iq4_nl"), name="odd", levels=[np.nan, *range(15)])
     assert "evenly spaced" in plan_for(format, METALJAX).reason

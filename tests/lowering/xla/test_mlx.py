@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from benchmarks.support import real_model
 from qjax import Config
 from qjax._cli import main
 from qjax.formats import registry
+from qjax.lowering import backend, first_use
 from qjax.testing import assert_parity, random_qarray
 from tests.support import oracle, own_formats
 from tests.support.backends import FORMATS, normal
@@ -230,7 +232,8 @@ def test_llama_fuses_every_product_and_repacks_each_weight_once(monkeypatch, fus
     matrices = [w for w in jax.tree.leaves(model.layers, qjax.is_qarray) if qjax.is_qarray(w)]
     matrices.append(model.output)
     for w in {w.format: w for w in matrices}.values():
-        jax.jit(qjax.qmatmul).lower(normal(1, w.shape[1]), w)
+        for rows in 1, 16:  # So that the checks on first use are not counted.
+            jax.jit(qjax.qmatmul).lower(normal(rows, w.shape[1]), w)
     qmm.reset_stats()
     fused_calls.clear()
     generated = b""
@@ -254,9 +257,56 @@ def test_the_bytes_moved_fall_fourfold(format, plugin):
     assert 4096 * 4096 / 2 < after.moved < before.moved / 4 and after.peak < before.peak / 2
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """A process in which nothing has been checked or has failed yet."""
+    monkeypatch.setattr(first_use, "_passed", set())
+    monkeypatch.setattr(backend, "_disabled", {})
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("unchecked")
+@pytest.mark.filterwarnings("error")
+class TestFirstUse:
+    @pytest.mark.parametrize("plugin", metal_bytes.PLUGINS)
+    def test_wrong_values_fall_back_with_one_warning(self, plugin, monkeypatch):
+        def skip_a_row(x, codes, *rest, multiply=mx.quantized_matmul, **options):
+            return multiply(x, mx.concatenate([codes[:-1], codes[:1]]), *rest, **options)
+
+        monkeypatch.setattr(mx, "quantized_matmul", skip_a_row)
+        x, (w, dense) = normal(1, 256), weights("q5_1", 48, 256)
+        with metal_bytes.PLUGINS[plugin]():
+            with pytest.warns(RuntimeWarning, match="q5_1 by groups of 32.* values wrong"):
+                assert_parity(qjax.qmatmul(x, w, config=Config(group_size=32)), x, dense)
+            assert_parity(qjax.qmatmul(x, w), x, dense)
+            assert "values wrong" in qjax.explain(x, w).reason
+
+    def test_a_plugin_without_the_call(self):
+        x, (w, dense) = normal(9, 256), weights("q4_0", 40, 256)
+        with as_jax_mps(has_call=False), pytest.warns(RuntimeWarning, match="failed to run"):
+            assert_parity(qjax.qmatmul(x, w), x, dense)
+
+    def test_each_of_mlxs_kernels_is_checked_once(self, fused_calls):
+        w, counts = weights("q4_0", 40, 256)[0], []
+        for rows in 1, 2, 64, 100:
+            jax.jit(qjax.qmatmul).lower(normal(rows, 256), w)
+            counts.append(len(fused_calls))
+        assert counts == [1, 1, 2, 2]
+
+    def test_it_is_not_disturbed_by_the_callers_options(self, fused_calls):
+        x, (w, dense) = jnp.asarray(normal(1, 256)), weights("q4_k", 40, 256)
+        mesh = jax.make_mesh((1,), ("all",))
+        with jax.set_mesh(mesh), jax.enable_x64(), jax.transfer_guard_host_to_device("disallow"):
+            jax.jit(qjax.qmatmul).lower(x, w)
+        assert len(fused_calls) == 1
+        assert_parity(qjax.qmatmul(x, w), x, dense)
+
+
 @pytest.fixture(scope="class")
 def jax_mps():
-    with as_jax_mps():
+    with as_jax_mps(), mock.patch.object(first_use, "_passed", set()):
         yield
 
 
@@ -289,7 +339,8 @@ class TestJaxMps:
         wrapper = functools.partial(jax_mps_ops.quantized_matmul, **options)
         assert custom_call_of(qjax.qmatmul, x, w) == custom_call_of(wrapper, *operands)
         # Outside jit, the wrapper computes in plain JAX what it means by these operands.
-        assert_parity(wrapper(*operands), x, dense, precision="highest")
+        with jax.numpy_rank_promotion("allow"):
+            assert_parity(wrapper(*operands), x, dense, precision="highest")
 
     @pytest.mark.parametrize("format", ["q4_k", "q5_1"])
     def test_check(self, format):

@@ -11,8 +11,8 @@ from unittest import mock
 
 import jax
 
-from qjax.lowering import backend
-from qjax.lowering.gpu import driver, first_use
+from qjax.lowering import backend, first_use
+from qjax.lowering.gpu import driver
 from tests.support import emulator
 from tests.support.fake_gpu import ffi
 from tests.support.fake_gpu.hip import Hip
