@@ -37,7 +37,7 @@ def _described_h100() -> Iterator[Callable[..., Any]]:
     from benchmarks.support.sass import output_of
     from qjax.lowering.backend import Device
     from qjax.lowering.gpu import cuda, first_use
-    from qjax.lowering.gpu.threads import in_thread
+    from qjax.lowering.threads import in_thread
 
     h100 = Device("cuda", "NVIDIA H100 80GB HBM3")
 

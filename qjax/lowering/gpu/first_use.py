@@ -17,7 +17,7 @@ from qjax.lowering import first_use, hardware, xla
 from qjax.lowering.backend import Device, disable
 from qjax.lowering.first_use import Multiply, Result
 from qjax.lowering.gpu.driver import Driver
-from qjax.lowering.gpu.threads import in_thread
+from qjax.lowering.threads import in_thread
 from qjax.pallas.problem import Config, Problem
 
 T = TypeVar("T")

@@ -12,6 +12,7 @@ import numpy as np
 from qjax.lowering import first_use
 from qjax.lowering.backend import Device, Disabled, disable, disabled_reason
 from qjax.lowering.first_use import Multiply, Result
+from qjax.lowering.threads import in_thread
 from qjax.pallas.problem import Activations, Config, Problem
 
 # MLX has one kernel for a few rows of x, and another for more. Where they meet depends on the GPU.
@@ -29,7 +30,7 @@ def check(
     rows = problem.m if is_batch else problem.groups * problem.m
     small = dataclasses.replace(
         problem,
-        matrices=2,
+        matrices=min(2, problem.matrices),
         groups=1 + is_batch,
         m=1 if rows <= _FEW_ROWS else _MANY_ROWS,
         n=first_use.N,
@@ -38,8 +39,8 @@ def check(
         activations=Activations.FLOAT,
     )
     variant = (
-        f"groups of {config.group_size}, for x {[small.groups, small.m, small.k]} at "
-        f"{small.precision} precision,"
+        f"groups of {config.group_size} (matrices={small.matrices}, groups={small.groups}, "
+        f"m={small.m}, precision={small.precision})"
     )
     checker = first_use.Checker(
         reference=lambda problem: unchecked(problem, Config(algorithm="dot")),
@@ -55,14 +56,15 @@ def check(
 
 
 def _result_of(multiply: Multiply, operands: Any, place: Any) -> np.ndarray:
-    """Outside the caller's trace and mesh, but in its thread, as MLX's streams belong to one."""
-    with (
-        jax.core.eval_context(),
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-        jax.set_mesh(None),
-        first_use.own_options(place),
-    ):
-        return np.asarray(jax.jit(multiply)(*operands), np.float64)[0]
+    """Another thread is outside the caller's trace and mesh. But an MLX stream belongs to one
+    thread, so only the lowering happens there."""
+
+    def lower() -> Any:
+        with first_use.own_options(place):
+            return jax.jit(multiply).lower(*operands)
+
+    with first_use.own_options(place):
+        return np.asarray(in_thread(lower).result().compile()(*operands), np.float64)[0]
 
 
 def _give_up(device: Device, reason: str, _: Result) -> None:
