@@ -420,7 +420,7 @@ def perplexity(
 
 
 def open_model(path: Path):
-    """The tensors, the vocabulary, and whether its makers round activations to int8."""
+    """The tensors, the vocabulary, and whether its makers round activations to int8 here."""
     if not path.is_dir() and path.suffix != ".safetensors":
         from vocabulary import Vocabulary  # The files beside this one.
 
@@ -466,6 +466,6 @@ if __name__ == "__main__":
     flags.DEFINE_integer("seed", 0, "For sampling.", lower_bound=0)
     flags.DEFINE_string("perplexity", None, "A text file to score, instead of generating.")
     flags.DEFINE_integer("context", 512, "The tokens in each piece of that file.")
-    flags.DEFINE_boolean("int8", None, "Quantize activations. By default for GGUF, as llama.cpp.")
+    flags.DEFINE_boolean("int8", None, "Quantize activations. By default where llama.cpp would.")
     flags.DEFINE_string("kv", None, "A format for the cache of keys and values, such as q8_0.")
     app.run(main)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import gguf
 import jax
@@ -145,18 +146,19 @@ def _check(column: _Column, format: Format, backend: str) -> str:
         preferred_element_type=jnp.float32,
         backend=backend,
     )
-    errors = []
-    for case in column.cases:
-        x, w = case.make(format, dtype=column.dtype)
+
+    def products(inputs: list[Any]) -> list[jax.Array]:
+        return [multiply(x, w) for x, w in inputs]
+
+    errors, inputs = [], [case.make(format, dtype=column.dtype) for case in column.cases]
+    # metaljax stops fusing a product that is given several weights in turn, so each gets its own.
+    results = (jax.jit(products) if repacks(inputs) else products)(inputs)
+    for case, (x, w), y in zip(column.cases, inputs, results, strict=True):
         dense = _reference(w)
         if column.backward:  # A product too: of the cotangent, by the transposed weights.
             _, pull_back = jax.vjp(functools.partial(multiply, w=w), x)
             x = jnp.asarray(np.random.default_rng(0).standard_normal((len(x), len(w)), np.float32))
             (y,), dense = pull_back(x), dense.T
-        elif repacks(w):  # After a few other weights, one program would stop fusing.
-            y = jax.jit(functools.partial(multiply))(x, w)
-        else:
-            y = multiply(x, w)
         try:
             errors.append(
                 assert_parity(y, x, dense, column.activations, precision=column.precision)

@@ -3,7 +3,6 @@
 On Linux, `.ci/metal` gives it metaljax over MLX's CPU build.
 """
 
-import gc
 import json
 import os
 import subprocess
@@ -28,12 +27,6 @@ pytestmark = pytest.mark.skipif(
     jax.default_backend() not in ("mps", "mtl", "metal"),
     reason="needs JAX_PLATFORMS to name a Metal plugin, as .ci/metal does",
 )
-
-
-@pytest.fixture(autouse=True)
-def _frozen_heap():
-    """metaljax collects garbage whenever it repacks, which would take most of the time."""
-    gc.freeze()
 
 
 def weights(format, *shape):

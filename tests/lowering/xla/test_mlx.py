@@ -4,7 +4,6 @@ These need what `.ci/metal` sets up. Later versions of metaljax keep no counters
 """
 
 import functools
-import gc
 import json
 import os
 import re
@@ -48,7 +47,6 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
 
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch):
-    gc.freeze()  # metaljax collects garbage whenever it repacks.
     monkeypatch.setattr(registry, "_FORMATS", {**registry._FORMATS})
 
 
@@ -342,9 +340,8 @@ class TestJaxMps:
         with jax.numpy_rank_promotion("allow"):
             assert_parity(wrapper(*operands), x, dense, precision="highest")
 
-    @pytest.mark.parametrize("format", ["q4_k", "q5_1"])
-    def test_check(self, format):
-        assert main(["check", "--formats", format, *["--full"] * (format == "q5_1")]) == 0
+    def test_check(self):
+        assert main(["check", "--formats", "q5_1", "q4_k", "iq4_xs"]) == 0
 
     @pytest.mark.parametrize("tokens", [1, 20])
     def test_experts_are_fused(self, tokens, fused_calls):
