@@ -52,10 +52,11 @@ def measure(format: str, config: qjax.Config | None) -> Bytes:
 
 
 def main(*formats: str) -> None:
-    add_row = table("format", "plugin", *Bytes._fields, "moved falls")
+    add_row = table("format", *(f"{p}: {name}" for p in PLUGINS for name in Bytes._fields))
     for format in formats or _FORMATS:
-        for plugin, running in PLUGINS.items():
+        cells = []
+        for running in PLUGINS.values():
             with running():
                 before, after = measure(format, qjax.Config(algorithm="dot")), measure(format, None)
-            cells = (f"{a / 1e6:.0f} to {b / 1e6:.0f}" for a, b in zip(before, after, strict=True))
-            add_row(format, plugin, *cells, f"{before.moved / after.moved:.1f}x")
+            cells += [f"{a / 1e6:.0f} to {b / 1e6:.0f}" for a, b in zip(before, after, strict=True)]
+        add_row(format, *cells)
