@@ -53,7 +53,10 @@ def describe(problem: Problem, device: Device, config: Config) -> str:
         return f"decodes the weights for a dense product, since {reason}"
     how = "fused: MLX's quantized_matmul takes the codes, with a scale and a bias for each group"
     if platform.repacks:
-        how += "; but metaljax decodes them within scan or a nested jit, and for a traced index"
+        how += (
+            "; but metaljax decodes them within scan or a nested jit, and for stack[i] unless i is "
+            "a constant within jit"
+        )
     return how
 
 

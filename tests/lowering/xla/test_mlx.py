@@ -138,7 +138,8 @@ def test_where_metaljax_fuses(function, expected, format):
 
 def test_eager_calls_repack_a_matrix_once_and_a_view_never():
     x, (w, _), (stack, _) = normal(2, 96), weights("q4_0", 24, 96), weights("q4_0", 2, 24, 96)
-    jax.jit(qjax.qmatmul).lower(x, w)
+    for matrix in w, stack[1]:  # So that the checks on first use are not counted.
+        jax.jit(qjax.qmatmul).lower(x, matrix)
     qmm.reset_stats()
     for _ in range(3):
         jax.block_until_ready((x @ w.T, x @ stack[1].T))
