@@ -14,7 +14,12 @@ WEIGHT = f"{LAYER}.weight"
 
 BF16, E4M3, E8M0 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu
 _E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_TYPES = {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0"}
+_TYPES = {
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+}
 
 
 def file_bytes(tensors):
@@ -89,8 +94,8 @@ def gptq(n=40, k=160, bits=4, group=32, v2=False, desc_act=False, dtype=np.float
     scales = _scales(dtype, *zeros.shape)
     if v2:
         words = stream(zeros, bits)
-    elif bits == 3:
-        words = stream((zeros + 7) % 8, bits)
+    elif 32 % bits:
+        words = stream((zeros + 2**bits - 1) % 2**bits, bits)
     else:
         words = stream(zeros, bits) - stream(np.ones(32 // bits, np.uint8), bits)
     settings = {"quant_method": "gptq", "bits": bits, "group_size": group, "desc_act": desc_act}
@@ -177,8 +182,26 @@ def nvfp4(n=37, k=112):
     tensors = {".weight_scale": scales, ".weight_global_scale": divisor}
     return Made(
         _compressed("nvfp4-pack-quantized", num_bits=4, type="float", group_size=16),
-        tensors | {".weight_packed": codes[:, ::2] | codes[:, 1::2] << 4},
+        tensors | {".weight_packed": _pairs(codes)},
         lambda: _E2M1[codes] * _spread(np.float32(scales) / divisor, (n, k), 1, 16),
+    )
+
+
+def _pairs(codes):
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
+def microscaled(n=37, k=96, bits=4, experts=()):
+    """MXFP4 or MXFP8, as compressed-tensors has them."""
+    shape, exponents = (*experts, n, k), 115 + _integers(3, *experts, n, -(-k // 32))
+    codes = _integers(4, *shape) if bits == 4 else _bytes_of("float", shape)
+    levels = _E2M1[codes] if bits == 4 else np.float32(codes)
+    format = "mxfp4-pack-quantized" if bits == 4 else "mxfp8-quantized"
+    tensors = {".weight_packed": _pairs(codes)} if bits == 4 else {".weight": codes}
+    return Made(
+        _compressed(format, num_bits=bits, type="float", strategy="group", group_size=32),
+        tensors | {".weight_scale": exponents},
+        lambda: levels * _spread(exponents.view(E8M0), shape, 1, 32),
     )
 
 

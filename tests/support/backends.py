@@ -31,6 +31,7 @@ METALJAX = Device("metal")
 FORMATS = (
     *qjax.formats.names(),
     *("affine4_g128_zero_f16", "affine8_g16_offset_bf16", "fp8_e4m3_g128", "nvfp4_divided"),
+    *("nvfp4_multiplied", "mxfp8", "fp8_e5m2", "i2_s"),
 )
 
 # One format for each thing that a kernel can be asked to do: high bits and a minimum, sub-scales

@@ -1,6 +1,7 @@
 """GPTQ and AWQ: integer codes and zero points, packed into words, in tensors that are `[K, N]`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,41 +15,39 @@ from qjax._files.safetensors.layer import (
     Settings,
     layers_with,
 )
-from qjax._files.safetensors.patterns import first_matches
+from qjax._files.safetensors.overrides import by_dynamic
 from qjax.formats.affine_family import affine
 from qjax.formats.qarray import streams
 from qjax.formats.qarray.streams import Columns, Contents, Packing
 
 # From the lowest, a word's nibbles are values 0, 2, 4, 6, 1, 3, 5, 7.
 _INTERLEAVED = Packing(4, (0, 16, 4, 20, 8, 24, 12, 28), 32)
+_QUARKS_KEY = "pack_method"
+_ORDERS = {"reorder": _INTERLEAVED, "order": Packing(4, tuple(range(0, 32, 4)), 32)}
 _AUTO_ROUND_V1 = ("auto_round:auto_gptq", "auto_gptq")
 
 
 def gptq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
-    _is_v1(settings)  # Another layout's tensors have other names, so no layer would get to ask.
-    return _scheme(settings, layers_with(entries, ".qweight", ".qzeros", ".g_idx"), _gptq_layer)
-
-
-def awq(settings: Settings, entries: Mapping[str, Entry]) -> Scheme:
-    _check_is_gemm(settings)
-    return _scheme(settings, layers_with(entries, ".qweight", ".qzeros"), _awq_layer)
-
-
-def _scheme(
-    settings: Settings, layers: Sequence[str], read_layer: Callable[[Parts, Settings], Layer]
-) -> Scheme:
-    """Gives each layer the overrides of the first rule in `dynamic` that matches it."""
-    rules = settings.section("dynamic")
-    keys = list(rules.values)
-    places = first_matches((key[2:] if key[:2] in ("+:", "-:") else key for key in keys), layers)
-
     def read(parts: Parts) -> Layer:
-        if parts.name not in places:
-            return read_layer(parts, settings)
-        if (key := keys[places[parts.name]]).startswith("-:"):
-            raise ValueError(f"it is quantized, which contradicts the config's {key!r:.80}.")
-        return read_layer(parts, settings | rules.section(key))
+        own = settings_of(parts.name)
+        return gptq_layer(parts, own, _is_v1(own))
 
+    _is_v1(settings)  # Another layout's tensors have other names, so no layer would get to ask.
+    layers = layers_with(entries, ".qweight", ".qzeros", ".g_idx")
+    settings_of = by_dynamic(settings, layers)
+    return Scheme(layers, read)
+
+
+def awq(settings: Settings, entries: dict[str, Entry]) -> Scheme:
+    def read(parts: Parts) -> Layer:
+        _check_is_gemm(own := settings_of(parts.name))
+        return awq_layer(parts, own)
+
+    _check_is_gemm(settings)
+    if _QUARKS_KEY in settings.values:
+        _rename_dense(entries)
+    layers = layers_with(entries, ".qweight", ".qzeros")
+    settings_of = by_dynamic(settings, layers)
     return Scheme(layers, read)
 
 
@@ -69,7 +68,19 @@ def _check_is_gemm(settings: Settings) -> None:
     for key in "version", "format", "checkpoint_format":
         settings.one_of(key, ("gemm",), "gemm")
     settings.one_of("bits", (4,))
-    settings.one_of("zero_point", (True,), True)
+    # By `zero_point: false` AutoRound and Quark mean symmetric weights, and store zero points too.
+    makers = {"autoround_version", _QUARKS_KEY} & settings.values.keys()
+    if not makers and settings.values.get("provider") != "auto-round":
+        settings.one_of("zero_point", (True,), True)
+
+
+def _rename_dense(entries: dict[str, Entry]) -> None:
+    """Quark calls every module's weight `qweight`, even a norm's."""
+    for layer in layers_with(entries, ".qweight"):
+        is_alone = not any(f"{layer}.{end}" in entries for end in ("weight", "scales", "qzeros"))
+        if is_alone and entries[f"{layer}.qweight"].type in FLOATS.split():
+            entry = dataclasses.replace(entries.pop(f"{layer}.qweight"), name=f"{layer}.weight")
+            entries[entry.name] = entry
 
 
 def _blocks(settings: Settings, n: int, k: int) -> Blocks:
@@ -77,10 +88,11 @@ def _blocks(settings: Settings, n: int, k: int) -> Blocks:
     return Blocks((n, k), 1, k if is_by_row else settings.size("group_size"))
 
 
-def _gptq_layer(parts: Parts, settings: Settings) -> Layer:
-    is_v1 = _is_v1(settings)
+def gptq_layer(
+    parts: Parts, settings: Settings, is_v1: bool, widths: Sequence[int] = (2, 3, 4, 8)
+) -> Layer:
     settings.one_of("pack_dtype", ("int32",), "int32")
-    packing = Packing.stream(bits := settings.one_of("bits", (2, 3, 4, 8)))
+    packing = Packing.stream(bits := settings.one_of("bits", widths))
     *_, words, n = parts.shape_of(".qweight")
     k = parts.shape_of(".g_idx", 1)[-1] if ".g_idx" in parts else words * 32 // bits
     blocks, is_symmetric = _blocks(settings, n, k), settings.get("sym", bool, False)
@@ -112,15 +124,14 @@ def _gptq_layer(parts: Parts, settings: Settings) -> Layer:
 
 
 def _zero_points(words: np.ndarray, packing: Packing, n: int, is_v1: bool) -> np.ndarray:
-    if is_v1 and packing.bits == 3:
-        return (streams.unpack(words, packing, n) + 1) & 7
+    if is_v1 and 32 % packing.bits:
+        return (streams.unpack(words, packing, n) + 1) % 2**packing.bits
     # v1 takes one from every field of a word at once, so a zero borrows from its neighbour.
     ones = is_v1 * sum(1 << shift for shift in range(0, 32, packing.bits))
     return streams.unpack(words + np.uint32(ones), packing, n)
 
 
-def _awq_layer(parts: Parts, settings: Settings) -> Layer:
-    _check_is_gemm(settings)
+def awq_layer(parts: Parts, settings: Settings) -> Layer:
     *_, k, words = parts.shape_of(".qweight")
     blocks = _blocks(settings, n := 8 * words, k)
     codes = parts.take(".qweight", "I32", (k, words))
@@ -128,12 +139,18 @@ def _awq_layer(parts: Parts, settings: Settings) -> Layer:
     scales = parts.take(".scales", FLOATS, (blocks.grid[-1], n))
     format = affine(4, blocks.group_size(), zero_point=True, scale_dtype=scales.dtype)
     packing = streams.as_stored(format.fields[-1], format.block_size)
-
-    def read_columns(first: int, count: int) -> np.ndarray:
-        return streams.transpose(codes.rows(k)(first, count), _INTERLEAVED, packing)
+    order = _ORDERS[settings.one_of(_QUARKS_KEY, list(_ORDERS), "reorder")]
+    may_be_signed = _QUARKS_KEY in settings.values and not settings.get("zero_point", bool, True)
 
     def read() -> Contents:
-        zero = streams.unpack(zeros.read(), _INTERLEAVED, n)
+        zero = streams.unpack(zeros.read(), order, n)
+        is_signed = may_be_signed and not zero.any()  # Quark's int4 is two's complement.
+        zero = zero + 8 if is_signed else zero
+
+        def read_columns(first: int, count: int) -> np.ndarray:
+            rows = codes.rows(k)(first, count)
+            return streams.transpose(rows ^ 0x88 if is_signed else rows, order, packing)
+
         fields = {"scale": blocks.by_group(scales.read().T), "zero": blocks.by_group(zero.T)}
         return Contents(Columns(read_columns), packing, fields)
 

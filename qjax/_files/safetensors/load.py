@@ -9,6 +9,7 @@ import numpy as np
 
 from qjax._files.model import Listing, Model, on_device
 from qjax._files.safetensors import (
+    auto_round,
     bitsandbytes,
     compressed_tensors,
     folder,
@@ -16,10 +17,13 @@ from qjax._files.safetensors import (
     gptq,
     leftovers,
     mlx,
+    modelopt,
+    quark,
 )
-from qjax._files.safetensors.config import read_settings, unsupported_scheme
+from qjax._files.safetensors.config import read_settings
 from qjax._files.safetensors.header import Entry
-from qjax._files.safetensors.layer import Layer, Parts, Scheme, Settings
+from qjax._files.safetensors.layer import Layer, Parts, Settings
+from qjax._files.safetensors.tree_reader import SavedTree, is_saved_tree
 from qjax._files.source import reading
 from qjax._ops.trees import Tensor
 from qjax.formats.qarray import QArray
@@ -33,8 +37,12 @@ _SCHEMES = {
     "fp8": fp8.fp8,
     "mxfp4": mlx.gpt_oss,
     "mlx": mlx.mlx,
+    "mxfp8": fp8.fp8,
+    "mistral": fp8.mistral,
+    "modelopt": modelopt.modelopt,
+    "quark": quark.quark,
+    "auto-round": auto_round.auto_round,
 }
-_PLAIN = Scheme((), lambda _: NotImplemented)
 
 
 class _Quantized(NamedTuple):
@@ -57,25 +65,29 @@ class Checkpoint(Model):
     def _read(self, name: str) -> Tensor:
         if isinstance(entry := self._entries[name], Entry):
             return on_device(entry.read())
-        format, shape, read = entry.layer
+        format, shape, read, transposed = entry.layer
         with reading(f"{name!r} of {self._path!r}"):
             contents = read()
         if isinstance(contents, np.ndarray):
             return on_device(contents)
         assert format is not None
-        return from_contents(format, shape, contents)
+        w = from_contents(format, shape, contents)
+        return w.mT if transposed else w
 
     def _listings(self) -> list[Listing]:
         def listing(name: str, entry: Entry | _Quantized) -> Listing:
             if isinstance(entry, Entry):
                 return Listing(name, entry.type.lower(), None, entry.shape, entry.nbytes)
-            format, shape, _ = entry.layer
-            return Listing(name, format.name if format else "f32", format, shape, entry.nbytes)
+            format, stored, _, transposed = entry.layer
+            shape = (*stored[:-2], stored[-1], stored[-2]) if transposed else stored
+            kind = format.name if format else "f32"
+            return Listing(name, kind, format, shape, entry.nbytes, matrices=stored)
 
         return [listing(*item) for item in self._entries.items()]
 
     def _first_rows(self, name: str, count: int) -> QArray:
         w = cast(QArray, self[name])
+        w = w.mT if cast(_Quantized, self._entries[name]).layer.transposed else w
         return w.at[(*[0] * (w.ndim - 2), slice(count))].get()
 
 
@@ -84,14 +96,17 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
 
     The result maps names to tensors, and has config.json as `.metadata`. A quantized layer is one
     QArray `[..., N, K]` named `<layer>.weight`, and any other tensor an array of its own type.
+    A file from `save_safetensors` gives each leaf as it was saved.
     """
     entries = folder.read_entries(Path(path := os.fsdecode(path)))
     beside = Path(path) if os.path.isdir(path) else Path(path).parent
     config = folder.read_json(beside / "config.json")
+    if is_saved_tree(entries):
+        return SavedTree(path, config, entries)
     with reading(repr(path)):
         settings = read_settings(beside, Settings(config))
         method = settings.one_of("quant_method", list(_SCHEMES)) if settings else ""
-        scheme = _SCHEMES[method](settings, entries) if settings else _PLAIN
+        scheme = _SCHEMES[method](settings, entries) if settings else fp8.comfy(entries)
     layers: dict[str, Entry | _Quantized] = {}
     for name in scheme.layers:
         with reading(f"layer {name!r} of {path!r}"):
@@ -100,19 +115,17 @@ def load_safetensors(path: str | os.PathLike[str]) -> Model:
                 raise ValueError(f"it is quantized, but has a dense {weight!r} too. Delete one.")
         layers[weight] = _Quantized(layer, parts.nbytes)
     with reading(repr(path)):
-        _refuse_codes(entries, beside, has_scheme=bool(settings))
+        _refuse_codes(entries, has_scheme=bool(settings))
         leftovers.refuse_transforms(entries, scheme.layers, method)
     return Checkpoint(path, config, dict(sorted((layers | entries).items())))
 
 
-def _refuse_codes(entries: Mapping[str, Entry], beside: Path, has_scheme: bool) -> None:
+def _refuse_codes(entries: Mapping[str, Entry], has_scheme: bool) -> None:
     """Raises if tensors that no layer has taken are quantized."""
     name, companion = next(leftovers.find_codes(entries), (None, None))
     if name is None and not (narrow := leftovers.narrow_weights(entries)):
         return
-    if unsupported := unsupported_scheme(beside):
-        cause = f"{unsupported}, a layout that qjax does not support. Use another checkpoint."
-    elif has_scheme:
+    if has_scheme:
         cause = "its layout is not the config's. Check that config.json is the checkpoint's own."
     elif name is not None:
         cause = (
