@@ -9,6 +9,7 @@ SUITES = {
     "counts": ("counts:main", "launches, waves and a roofline on three cards; needs no GPU"),
     "sass": ("sass:main", "SASS instructions for each weight; needs no GPU"),
     "metal": ("metal:main", "StableHLO operations on each Metal plugin; needs no Mac"),
+    "metal_bytes": ("metal_bytes:main", "memory and traffic on the MLX plugins; run by .ci/metal"),
 }
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ RADEON = Device("rocm", "gfx1100")
 RDNA2 = Device("rocm", "gfx1030")
 RDNA4 = Device("rocm", "gfx1201")
 APPLE = Device("mps")
+METALJAX = Device("metal")
 
 FORMATS = (
     *qjax.formats.names(),

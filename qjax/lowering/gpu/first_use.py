@@ -1,56 +1,26 @@
-"""A small product on the device itself, against `xla`, before a kernel is trusted there.
+"""The check on first use, for NVIDIA's and AMD's cards: where it runs, and what a fault does.
 
 The kernels have been checked in an emulator, and by no vendor's hardware.
 """
 
-import contextlib
-import dataclasses
-import re
-import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
 import llvmlite
 import numpy as np
 
-from qjax.formats.qarray.layout import TILE, word_types
-from qjax.lowering import hardware, xla
-from qjax.lowering.backend import Device, disable, disabled_reason
+from qjax.lowering import first_use, hardware, xla
+from qjax.lowering.backend import Device, disable
+from qjax.lowering.first_use import Multiply, Result
 from qjax.lowering.gpu.driver import Driver
-from qjax.lowering.gpu.threads import in_thread
-from qjax.pallas.problem import Activations, Config, Precision, Problem
-
-N, K = 17 * TILE, 1024  # Ragged, and enough for loops and for chunks.
-_ROWS = 8  # The fewest of x in the reference, to tell what a typical output is.
-_TOLERANCE = 0.02  # Of a typical output. Rounding the weights to bfloat16 costs a tenth of that.
-# Beyond these, two right answers may differ in what flushes or overflows.
-_TINY, _HUGE = 1e-20, 1e30
-# For the bytes of each tile of rows. Without the top bit of its exponent, a float is finite, in
-# whichever bytes it lies. The last tiles are for a decode that overflows on most numbers.
-_MASKS = np.array([0xBF] * 13 + [0x3F, 0x1F, 0x07, 0x01], np.uint8)
-_NO_MEMORY = re.compile("RESOURCE_EXHAUSTED|out.?of.?memory", re.IGNORECASE)
+from qjax.lowering.threads import in_thread
+from qjax.pallas.problem import Config, Problem
 
 T = TypeVar("T")
-Multiply = Callable[..., jax.Array]  # (x, ids, words) -> y
-
-_lock = threading.Lock()
-_passed: set[Hashable] = set()
-
-
-def _operands(problem: Problem) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    rng = np.random.default_rng(0)
-    # Whole numbers with a 127 in every block pass through each rounding unchanged.
-    terms = problem.n if problem.transposed else problem.k
-    x = rng.integers(-127, 128, (1, max(problem.m, _ROWS), terms))
-    x[..., ::32] = 127
-    words = {}
-    for name, type in word_types(problem.format, (problem.matrices, problem.n, problem.k)).items():
-        raw = rng.integers(256, size=(*type.shape[:-1], TILE * type.dtype.itemsize), dtype=np.uint8)
-        words[name] = (raw & _MASKS.reshape(-1, 1, 1)).view(type.dtype)
-    return x.astype(problem.dtype), np.full(1, problem.matrices - 1, np.int32), words
 
 
 def _card_in_use(device: Device) -> Any:
@@ -75,23 +45,16 @@ def _card_in_use(device: Device) -> Any:
 
 
 def _start(card: Any, task: Callable[[], T]) -> Future[T]:
-    """In another thread, outside the caller's trace and mesh, and without the global options that
-    are meant for the caller's code."""
+    """In another thread, which is outside the caller's trace and mesh."""
 
     def run() -> T:
-        with (
-            jax.default_device(card),
-            jax.transfer_guard("allow"),
-            jax.disable_jit(False),
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-        ):
+        with first_use.own_options(card):
             return task()
 
     return in_thread(run)
 
 
-def _compile(multiply: Multiply, operands: Any, card: Any) -> Callable[[], np.ndarray]:
+def _compile(multiply: Multiply, operands: Any, card: Any) -> Result:
     """Starts compiling. The function that is returned waits for that, and gives the product."""
     compiled = _start(card, lambda: jax.jit(multiply).lower(*operands).compile())
 
@@ -101,29 +64,12 @@ def _compile(multiply: Multiply, operands: Any, card: Any) -> Callable[[], np.nd
     return lambda: _start(card, run).result()
 
 
-def _fault(kernel: Callable[[], np.ndarray], reference: Callable[[], np.ndarray]) -> str | None:
-    """What is wrong with the kernel. An error that is not its doing is raised."""
-    expected = reference()  # This comes first, to show that the card still works.
-    try:
-        y = kernel()
-    except jax.errors.JaxRuntimeError as error:
-        if _NO_MEMORY.search(str(error)):
-            raise
-        return f"failed to run ({str(error).splitlines()[0]})"
-    with np.errstate(invalid="ignore"):
-        typical = np.sqrt(np.mean(expected**2, axis=0))
-        close = np.abs(y - expected[: len(y)]) <= _TOLERANCE * typical + _TINY
-    if wrong := np.count_nonzero(~close & (typical < _HUGE)):
-        return f"got {wrong} of {close.size} values wrong"
-    return None
-
-
-def _still_works(reference: Callable[[], np.ndarray]) -> bool:
+def _still_works(reference: Result) -> bool:
     """After a bad address, CUDA refuses all further work in the process."""
     try:
         reference()
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # Some of jaxlib's paths give either.
-        return bool(_NO_MEMORY.search(str(error)))
+        return first_use.is_out_of_memory(error)
     return True
 
 
@@ -149,40 +95,20 @@ def _give_up(device: Device, driver: Driver, reason: str, still_works: bool) -> 
     )
 
 
-@contextlib.contextmanager
 def checking(
     variant: str, problem: Problem, device: Device, driver: Driver, multiply: Multiply
-) -> Iterator[None]:
-    """Compares `multiply` with `xla` while the body runs, unless this `variant` has passed before.
+) -> AbstractContextManager[None]:
+    """`first_use.checking` against `xla`. Both sides compile while the body runs."""
 
-    Afterwards, `disabled_reason` tells of a mismatch. If the check cannot run, it raises, and the
-    next use tries again. `problem` has one group, few rows of x, and `N` x `K` weights.
-    """
-    key = device.platform, device.kind, problem.format, variant
-    with contextlib.nullcontext() if key in _passed else _lock:
-        if key in _passed or disabled_reason(device):
-            yield
-            return
-        x, *weights = _operands(problem)
+    def reference(problem: Problem) -> Multiply:
         # One elementwise reduction, which compiles faster than a dot is tuned.
-        reference = xla.plan(
-            dataclasses.replace(
-                problem, m=x.shape[1], activations=Activations.FLOAT, precision=Precision.HIGHEST
-            ),
-            device,
-            Config(algorithm="elementwise", block_n=problem.n, block_k=problem.k, subgroup_size=1),
-        ).run
-        card = _card_in_use(device)
-        expected = _compile(reference, (x, *weights), card)
-        actual = _compile(multiply, (x[:, : problem.m], *weights), card)
-        yield
-        try:
-            fault = _fault(actual, expected)
-        except jax.errors.JaxRuntimeError as error:
-            error.add_note(f"qjax was checking a kernel on {card}, which takes a few megabytes.")
-            raise
-        if fault:
-            reason = f"on its first use, {problem.format.name} by {variant} {fault}"
-            _give_up(device, driver, reason, _still_works(expected))
-        else:
-            _passed.add(key)
+        sizes = Config(
+            algorithm="elementwise", block_n=problem.n, block_k=problem.k, subgroup_size=1
+        )
+        return xla.plan(problem, device, sizes).run
+
+    def give_up(reason: str, expected: Result) -> None:
+        _give_up(device, driver, reason, _still_works(expected))
+
+    checker = first_use.Checker(reference, _card_in_use, _compile, give_up)
+    return first_use.checking(variant, problem, device, multiply, checker)
