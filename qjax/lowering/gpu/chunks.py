@@ -1,6 +1,6 @@
 """The `dequantize` algorithm, for many rows and the gradient: a dense GEMM of decoded chunks.
 
-A chunk has the whole of the summed axis and all or a part of the other, for one group or several.
+A chunk has the whole of the summed axis and a part of the other, or else several whole matrices.
 """
 
 import dataclasses
@@ -73,7 +73,7 @@ def multiply(
     if problem.transposed:  # Rows past the edge meet zeros.
         x = pad_to(x, dequantize.LANES * sizes["subgroup_size"])
     terms, parts = x.shape[-1], pl.cdiv(size, width)
-    turns = pl.cdiv(groups, max(1, _LARGEST // (width * terms)))
+    turns = pl.cdiv(groups, max(1, _LARGEST // (width * terms)) if parts == 1 else 1)
     slots = pl.cdiv(groups, turns)
     chunk = Chunk(slots, *((width, terms) if problem.transposed else (terms, width)))
     # Each slot of the chunk goes through adjacent groups, and keeps a matrix that comes again.

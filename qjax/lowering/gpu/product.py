@@ -19,6 +19,7 @@ from qjax.pallas.routing import Routing, in_padded_groups
 
 # Rows of x that tensor cores multiply in about the time of writing and reading a chunk.
 _FUSED_ROWS = 128
+_ROWS_IN_MMA = 16  # Of x: the most in one instruction of any tensor core.
 
 # (label, function, static, operands) -> `function(*static, launch, *operands)`, with some launch.
 Call = Callable[[str, Callable[..., jax.Array], tuple[Any, ...], tuple[Any, ...]], jax.Array]
@@ -74,7 +75,7 @@ def variant_of(problem: Problem, card: Card, config: Config) -> tuple[str, Probl
     variant = type(tile.microkernel).__name__ + " with lane groups" * tile.lane_group.shares_blocks
     if getattr(tile.microkernel, "sums_first", False):
         return f"{variant} and sums {subgroups}", dataclasses.replace(problem, m=MOST_ROWS + 1)
-    return f"{variant} {subgroups}", dataclasses.replace(problem, m=min(problem.m, tile.rows, 8))
+    return f"{variant} {subgroups}", dataclasses.replace(problem, m=min(tile.rows, _ROWS_IN_MMA))
 
 
 def routed(

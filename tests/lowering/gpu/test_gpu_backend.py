@@ -1,5 +1,7 @@
 """Which cards and formats get the `gpu` backend, its first use, its launch and its tuning."""
 
+import functools
+import itertools
 import json
 import os
 import re
@@ -23,6 +25,7 @@ from qjax._tuning.search import Search, Trial
 from qjax.formats import Field, Format, Terms, float16, packed, registry
 from qjax.lowering import dispatch, gpu, tuned
 from qjax.lowering.backend import Device
+from qjax.lowering.gpu import targets, tiles
 from qjax.pallas.problem import given
 from tests.support import emulator
 from tests.support.backends import (
@@ -180,6 +183,26 @@ def test_a_chunk_is_at_most_2_to_the_26_weights(shape, transposed):
     text = lower_for(H100, product, x, weights_like("q4_0", *shape)).as_text()
     (chunk,) = set(re.findall(r"dequantize_q4_0.*-> tensor<(\S+)xbf16>", text))
     assert 2**24 < np.prod(list(map(int, chunk.split("x")))) <= 2**26
+
+
+def test_a_smaller_block_n_makes_a_smaller_chunk_of_experts():
+    x, ids = jax.ShapeDtypeStruct((2048, 4096), jnp.bfloat16), np.zeros((2048, 2), np.int32)
+    product = functools.partial(qjax.gather_qmatmul, config=Config(block_n=1024))
+    text = lower_for(H100, product, x, weights_like("q4_0", 8, 14336, 4096), ids).as_text()
+    assert set(re.findall(r"dequantize_q4_0.*-> tensor<(\S+)xbf16>", text)) == {"1x4096x1024"}
+
+
+@pytest.mark.parametrize("name", ["sm_80", "gfx908", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+def test_no_sizes_exceed_a_programs_threads_or_shared_memory(name):
+    card, most_bytes = targets.card_for(name), (48 if name.startswith("sm") else 64) * 1024
+    for m, precision, stages, size in itertools.product(
+        (1, 2, 4, 16, 32), ("default", "highest"), (1, 2), (32, 64)
+    ):
+        problem = problem_for("q4_0", m, 8192, 8192, precision=precision)
+        largest = Config(block_n=8192, num_warps=64, num_stages=stages, subgroup_size=size)
+        config = tiles.configure(problem, card, 100, largest)
+        t = tiles.tiling_for(problem, tiles.tile_for(problem, card, config), config)
+        assert 256 <= t.threads <= 1024 and 4 * t.slices * t.tile_m * t.block_n <= most_bytes
 
 
 def test_the_algorithm_is_named_and_no_size_selects_it():
