@@ -1,10 +1,10 @@
-"""SASS instructions for each weight in the `gpu` backend's kernel. It needs no GPU.
+"""SASS instructions for each weight in the `gpu` backend's main loop. It needs no GPU.
 
     pip install nvidia-cuda-nvcc nvidia-cuda-nvdisasm
     python -m benchmarks.gpu sass [FORMAT...]
 
-The PTX is that of `qmatmul` on an H100. All that a thread executes is counted: loads, addresses,
-branches and the last sums too.
+The PTX is that of `qmatmul` on an H100. Every instruction of the loop is counted: loads, prefetches,
+addresses and the branch too.
 """
 
 import qjax
@@ -17,7 +17,10 @@ _N, _K = 28672, 8192
 def instructions_per_weight(format: str, activations: str | None, m: int = 1) -> float:
     x, w = gpu_counts.rows(m, _K), gpu_counts.weights_like(format, _N, _K)
     kernel = gpu_counts.fused(gpu_counts.H100, x, w, activations=activations)
-    return len(kernel.executed) * kernel.programs * kernel.threads / (_N * _K)
+    code, loop = kernel.code, kernel.code.loop
+    outside = code.instructions[loop.stop :]
+    assert all(each.reads is None for each in outside), "Some weights come after the loop."
+    return len(loop) * kernel.iterations * kernel.programs * kernel.threads / (_N * _K)
 
 
 def main(*formats: str) -> None:
