@@ -102,6 +102,10 @@ def random_weights(format, shape):
         ("affine7_g16_f32", 5, 80),
         ("affine8_g32_zero_f16", 5, 64),
         ("int8", 5, 35),
+        ("int4", 5, 35),
+        ("q8_0", 5, 96),
+        ("q5_0", 5, 96),
+        ("q4_0", 5, 96),
         ("fp8_e4m3", 5, 35),
         ("fp8_e4m3_g128", 5, 192),
         ("mxfp8", 5, 64),
@@ -115,6 +119,19 @@ def test_each_format_keeps_its_values(tmp_path, format, n, k):
     export(tmp_path, {"up": {"weight": w, "bias": normal(n)}})
     check(tmp_path, "up", w)
     np.testing.assert_array_equal(tensors_in(tmp_path)["up.bias"], normal(n))
+
+
+def test_what_quantize_params_chooses_for_the_head_is_exported(tmp_path):
+    def model(params, tokens):
+        return params["embed.weight"][tokens] @ params["up.weight"].T @ params["lm_head.weight"].T
+
+    shapes = {"embed.weight": (4200, 256), "up.weight": (256, 256), "lm_head.weight": (4200, 256)}
+    params = {name: normal(*shape) for name, shape in shapes.items()}
+    packed = qjax.quantize_params(model, params, jnp.arange(3), format="affine4_g128_f16")
+    assert packed["lm_head.weight"].format.name == "q8_0"
+    export(tmp_path, packed)
+    for layer in "up", "lm_head":
+        check(tmp_path, layer, packed[f"{layer}.weight"])
 
 
 @pytest.mark.parametrize("case", ["ct_w4a16_w8a16", "ct_nvfp4"])
@@ -209,9 +226,8 @@ def int8(shape=(4, 32)):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (layer("q4_k"), r"'up.weight': .* has no q4_k\. It takes affine .*'int8', 'fp8_e4m3'"),
+        (layer("q4_k"), r"'up.weight': .* has no q4_k\. It takes affine .*'int8', .*'fp8_e4m3'"),
         (layer("nf4"), "has no nf4.*'mxfp4' and 'nvfp4'"),
-        (layer("q4_0"), "'affine4_g32_f16' is the nearest"),
         (layer("affine4_g32_offset_f16"), "formats without an offset"),
         (layer("affine4_g32_f16", (4, 40)), "rows of 40 weights end within a group"),
         (layer("mxfp8", (4, 48)), "rows of 48 weights end within a group"),

@@ -1,7 +1,7 @@
 """A quantized matrix as compressed-tensors has it: its tensors, and its group in the config."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,16 +10,17 @@ from jax.experimental import pallas as pl
 
 from qjax._files.safetensors.writer import Chunks
 from qjax.formats import float_family, nonlinear, registry
-from qjax.formats.affine_family import affine, affine_named
+from qjax.formats.affine_family import affine_named
 from qjax.formats.format import Format
+from qjax.formats.legacy import Q4_0, Q5_0, Q8_0
 from qjax.formats.qarray.host import HostRows
-from qjax.formats.rowwise import INT8
+from qjax.formats.rowwise import INT4, INT8
 
 PACKED, SCALE, ZERO = "weight_packed", "weight_scale", "weight_zero_point"
 GLOBAL_SCALE, SHAPE = "weight_global_scale", "weight_shape"
 FORMATS = (
     "affine formats without an offset, such as 'affine4_g128_f16' or 'affine4_g128_zero_f16', and "
-    "'int8', 'fp8_e4m3', 'mxfp8', 'mxfp4' and 'nvfp4'"
+    "'int8', 'int4', 'q8_0', 'q5_0', 'q4_0', 'fp8_e4m3', 'mxfp8', 'mxfp4' and 'nvfp4'"
 )
 NVFP4_SCALED = registry.find("nvfp4_scaled")
 
@@ -28,9 +29,7 @@ _F32, _E4M3 = np.dtype(np.float32), np.dtype(jnp.float8_e4m3fn)
 _SMALLEST_GROUP = 16
 NVFP4_FORMATS = nonlinear.NVFP4, NVFP4_SCALED, nonlinear.NVFP4_DIVIDED, nonlinear.NVFP4_MULTIPLIED
 _MXFP4 = nonlinear.MXFP4, nonlinear.MXFP4_SIGNED
-# Formats that are affine in all but name, which an error can point to.
-_NEAREST = {"int4": affine(4, None, scale_dtype=np.float32)}
-_NEAREST |= {f"q{bits}_0": affine(bits, 32) for bits in (4, 5, 8)}
+_SYMMETRIC = INT8, INT4, Q8_0, Q5_0, Q4_0  # Affine in all but name.
 
 
 class Layout(NamedTuple):
@@ -58,13 +57,11 @@ def layout_of(format: Format, n: int, k: int) -> Layout:
     if format is float_family.float_named(format.name) and format.max_code == 255:
         return _fp8(format, n, k)
     fields = [field.name for field in format.fields]
-    if format is INT8 or (format is affine_named(format.name) and "offset" not in fields):
+    if format in _SYMMETRIC or (format is affine_named(format.name) and "offset" not in fields):
         return _integers(format, n, k, has_zeros="zero" in fields)
-    nearest = _NEAREST.get(format.name)
     raise ValueError(
-        f"compressed-tensors has no {format.name}. It takes {FORMATS}. Quantize to one of those"
-        + (f", of which {nearest.name!r} is the nearest" if nearest else "")
-        + ", or save with no scheme, which keeps any format."
+        f"compressed-tensors has no {format.name}. It takes {FORMATS}. Quantize to one of those, "
+        "or save with no scheme, which keeps any format."
     )
 
 
@@ -107,17 +104,18 @@ def _group(format: str, kind: str, bits: int, settings: Mapping[str, Any]) -> di
     return {"format": format, "weights": weights, "input_activations": None}
 
 
-def _codes(rows: HostRows, name: str, row_bytes: int) -> Chunks:
-    return ((name, chunk[:, :row_bytes]) for chunk in rows.stream("codes"))
+def _codes(rows: HostRows, name: str, row_bytes: int, fields: Sequence[str] = ("codes",)) -> Chunks:
+    return ((name, chunk[:, :row_bytes]) for chunk in rows.stream(*fields))
 
 
 def _integers(format: Format, n: int, k: int, has_zeros: bool) -> Layout:
     """int8 is packed too, since vLLM takes plain bytes only with quantized activations."""
     bits, groups = format.max_code.bit_length(), _Groups.of(format, k)
-    words = pl.cdiv(k * bits, 32)
+    scale, row_words = format.fields[0], pl.cdiv(k * bits, 32)
+    codes = ("codes", "high") if format is Q5_0 else ("codes",)
     tensors = {
-        PACKED: (_I32, (n, words)),
-        SCALE: (format.fields[0].dtype, (n, groups.in_row)),
+        PACKED: (_I32, (n, row_words)),
+        SCALE: (scale.dtype, (n, groups.in_row)),
         SHAPE: (_I64, (2,)),
     }
     if has_zeros:
@@ -128,8 +126,8 @@ def _integers(format: Format, n: int, k: int, has_zeros: bool) -> Layout:
             zeros = np.concatenate(list(groups.values(rows, "zero")))
             yield from ((ZERO, part) for part in _packed_zeros(zeros, bits))
         yield SHAPE, np.array([n, k], _I64)
-        yield from ((SCALE, part) for part in groups.values(rows, "scale"))
-        yield from _codes(rows, PACKED, words * _I32.itemsize)
+        yield from ((SCALE, part) for part in groups.values(rows, scale.name))
+        yield from _codes(rows, PACKED, row_words * _I32.itemsize, codes)
 
     group = _group("pack-quantized", "int", bits, groups.settings | {"symmetric": not has_zeros})
     return Layout(group, tensors, chunks)

@@ -71,12 +71,13 @@ class HostRows:
             one = {name: array[np.newaxis] for name, array in words.items()}
             yield repack.pack_bytes(format, one, count, self._k)
 
-    def stream(self, name: str) -> Iterator[np.ndarray]:
+    def stream(self, *names: str) -> Iterator[np.ndarray]:
         """Runs of rows of one field, as uint8: value after value, lowest bit first.
 
-        The values are those of `to_fields`, but go on to the end of the last block.
+        The values are those of `to_fields`, but go on to the end of the last block. Any further
+        fields that are named give each value's higher bits.
         """
-        fields = _as_stream(self.format, name)
+        fields = _as_stream(self.format, names)
         for count, words in self._chunks():
             blocks = repack.blocks_of(fields, self.format.block_size, words)
             yield np.ascontiguousarray(blocks[:count]).reshape(count, -1)
@@ -95,9 +96,9 @@ class HostRows:
 
 
 @functools.cache
-def _as_stream(format: Format, name: str) -> tuple[Field, ...]:
-    """The stored fields behind one, declared as if a block held only their values, in order."""
-    planes = parts_of(format)[name]
+def _as_stream(format: Format, names: tuple[str, ...]) -> tuple[Field, ...]:
+    """The stored fields behind these, declared as if a block held only their values, in order."""
+    planes = [plane for name in names for plane in parts_of(format)[name]]
     *starts, bits = np.cumsum([0, *(plane.width for plane in planes)]).tolist()
     source = packed(byte=0, count=planes[0].count, bits=bits)
     return tuple(
