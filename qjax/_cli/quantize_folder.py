@@ -33,11 +33,13 @@ _HEADS = re.compile(
 _ROUTERS = re.compile(r"(?:^|[._])gate$|router")
 _TOWERS = re.compile(r"(?:^|\.)(?:vision_tower|vision_model|visual|audio_tower|\w*_projector)\.")
 # Their Conv1D layers are [in features, out features], and compressed-tensors takes only Linear.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 # Those of a model that is quantized already. The result leaves activations as they are.
 _ACTIVATION_SCALES = re.compile(r"\.(?:input_(?:global_)?scale|input_zero_point|[kv]_scale)$")
 _SIDE_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".spm", ".bpe", ".codes")
 _SIDE_NAMES = ("tokenizer", "LICENSE", "NOTICE")
+# Further chat templates, and the modules of sentence-transformers, such as 1_Pooling and 2_Dense.
+_SIDE_FOLDERS = "additional_chat_templates/*", "[0-9]_[A-Z]*/*"
 _NVFP4_PEAK = 6 * 448 / 2  # Half its range, which leaves room for the search of each scale.
 
 Rules = list[tuple[re.Pattern[str], str]]
@@ -47,7 +49,9 @@ def run(arguments: argparse.Namespace, rules: Rules) -> None:
     source, output = Path(arguments.input), Path(arguments.output)
     model, beside = qjax.load_safetensors(source), source if source.is_dir() else source.parent
     _check_arguments(arguments, model, beside)
-    listings = {e.name: e for e in model._listings() if not _ACTIVATION_SCALES.search(e.name)}
+    listings = {entry.name: entry for entry in model._listings()}
+    if any(entry.format for entry in listings.values()):
+        listings = {n: entry for n, entry in listings.items() if not _ACTIVATION_SCALES.search(n)}
     formats, unfit = _choose(listings, _format_named(arguments.format), rules)
     scaled = [name for name in formats if formats[name] is NVFP4 and not is_expert(name)]
     second_scales = _second_scales(model, scaled)
@@ -228,11 +232,12 @@ def _nmse(w: QArray, weights: QArray | jax.Array) -> jax.Array:
 
 def _side_files(folder: Path) -> dict[str, bytes]:
     """The tokenizer, the other configs, the model's own code and its licence."""
-    return {
-        file.name: file.read_bytes()
-        for file in sorted(folder.iterdir())
+    files = [
+        file
+        for file in folder.iterdir()
         if (file.suffix in _SIDE_FILES or file.name.startswith(_SIDE_NAMES))
-        and file.is_file()
         and not file.name.endswith(".index.json")
         and file.name not in (*export.OTHER_CONFIGS, "params.json")
-    }
+    ]
+    files += (file for pattern in _SIDE_FOLDERS for file in folder.glob(pattern))
+    return {str(f.relative_to(folder)): f.read_bytes() for f in sorted(files) if f.is_file()}

@@ -76,6 +76,20 @@ def test_linear_layers_are_quantized_and_the_rest_is_copied(source, tensors, tmp
     assert all((out / n).read_text() == n and not (out / n).is_symlink() for n in SIDE_FILES)
 
 
+def test_nothing_that_the_model_needs_is_lost(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    needed = "1_Pooling/config.json", "2_Dense/model.safetensors", "additional_chat_templates/a"
+    for name in *needed, "onnx/config.json":
+        (source / name).parent.mkdir(parents=True)
+        (source / name).write_text(name)
+    (source / "config.json").write_text(json.dumps(CONFIG))
+    tensors = {"up.weight": normal(4, 32), "embed_tokens.0.weight": normal(4, 32)}
+    safetensors.save_file(tensors | {"attn.k_scale": normal(4)}, source / "model.safetensors")
+    assert quantize(source, out, "q8_0") == 0
+    assert all((out / name).read_text() == name for name in needed) and not (out / "onnx").exists()
+    assert formats_in(out).keys() == {"up.weight"} and "attn.k_scale" in qjax.load_safetensors(out)
+
+
 def test_rules_and_input_that_is_quantized_already(source, tmp_path):
     rules = "q_proj=dense", "gate|_proj=fp8_e4m3", "lm_head=fp8_e4m3"
     first, second = tmp_path / "first", tmp_path / "second"
@@ -144,6 +158,8 @@ def test_a_weight_out_of_range_is_named_and_leaves_no_folder(
 ):
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text(json.dumps(CONFIG))
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text("{}")
     tensors[LINEAR[0]][3, 5] = value
     safetensors.save_file(tensors, source / "model.safetensors")
     assert quantize(source, tmp_path / "out", "affine4_g32_zero_f16") == 1

@@ -175,12 +175,20 @@ def test_views_tables_and_a_head_of_its_own(tmp_path):
     stack, table = random_qarray("int8", (2, 6, 64)), weights((4100, 64), "q8_0")
     kernel = random_qarray("int8", (6, 64)).T
     layers = {"a": stack[1], "b": stack.reshape(12, 64), "lm_head": kernel.T}
-    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
+    tied = {"tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(tied | {"text_config": tied}))
     export(tmp_path, {n: {"weight": w} for n, w in {**layers, "embed_tokens": table[0]}.items()})
     for layer, w in layers.items():
         check(tmp_path, layer, w)
     np.testing.assert_array_equal(tensors_in(tmp_path)["embed_tokens.weight"], table[1])
-    assert config_in(tmp_path)["tie_word_embeddings"] is False
+    config = config_in(tmp_path)
+    assert config["tie_word_embeddings"] is config["text_config"]["tie_word_embeddings"] is False
+
+
+def test_a_head_is_not_untied_where_that_changes_the_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5", "is_encoder_decoder": true}')
+    with pytest.raises(ValueError, match=r"'lm_head\.weight' .* Leave the head out"):
+        export(tmp_path, {"lm_head.weight": random_qarray("int8", (6, 64))})
 
 
 def test_each_layer_finds_its_group_even_as_transformers_renames_it(tmp_path):
@@ -208,8 +216,12 @@ def test_the_config_is_the_folders_or_else_the_models(tmp_path):
     tree = {"up.weight": random_qarray("int8", (2, 32))}
     qjax.save_safetensors(tmp_path / "own.safetensors", tree)  # Which goes by no config.
     export(tmp_path / "model.safetensors", tree)
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used/config.json").write_text('{"model_type": "bert"}')
+    export(tmp_path / "used", tree)
+    export(tmp_path / "used", qjax.load_safetensors(tmp_path))
     export(tmp_path / "new", qjax.load_safetensors(tmp_path))
-    for folder in tmp_path, tmp_path / "new":
+    for folder in tmp_path, tmp_path / "new", tmp_path / "used":
         config = config_in(folder)
         assert config.pop("quantization_config")["quant_method"] == "compressed-tensors"
         assert config == {"model_type": "llama", "text_config": {"size": 1}}

@@ -127,7 +127,10 @@ class Export:
                 "or save with no scheme."
             )
         # transformers decodes all the experts that it fuses by the first group that mentions any.
-        found = sorted(self._targets.items(), key=lambda item: not any(map(is_expert, item[1])))
+        # It warns of patterns that follow "Linear", which is the largest group's.
+        found = sorted(
+            self._targets.items(), key=lambda item: (not any(map(is_expert, item[1])), len(item[1]))
+        )
         targets, ignored = targets_and_ignored([layers for _, layers in found], self._dense)
         groups = [
             {"targets": own, **json.loads(group)}
@@ -146,18 +149,20 @@ class Export:
     def write(self, path: Path, config: Mapping[str, Any], files: Mapping[str, bytes]) -> None:
         """Writes the weights, the model's `config` with its quantization, and other `files`.
 
-        None takes its name until all are written. `path` is the weights' file or their folder.
+        None takes its name until all are written. `path` is the weights' file or their folder, and
+        `files` go by their paths within that folder.
         """
         weights = weights_file(path)
         config = _without_quantization(config) | {"quantization_config": self.quantization_config()}
         if any(name.endswith("lm_head") for names in self._targets.values() for name in names):
-            config["tie_word_embeddings"] = False  # Or the table would take the head's place.
+            config = _untied(config)
         files = {**files, CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
         self._refuse_leftovers()
         _refuse_other_models(weights)
         with making_folder(weights.parent), contextlib.ExitStack() as drafts:
             for name, content in files.items():
-                file = drafts.enter_context(replacing(weights.with_name(name)))
+                drafts.enter_context(making_folder((weights.parent / name).parent))
+                file = drafts.enter_context(replacing(weights.parent / name))
                 file.write(content)
                 file.flush()  # A full disk must show before any file is replaced.
             file = drafts.enter_context(replacing(weights))
@@ -203,6 +208,20 @@ def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(text := kept.get("text_config"), dict):
         kept["text_config"] = {key: text[key] for key in text if key not in _CONFIG_KEYS}
     return kept
+
+
+def _untied(config: Mapping[str, Any]) -> dict[str, Any]:
+    """For a quantized head, whose place the table would otherwise take."""
+    if config.get("is_encoder_decoder") and config.get("tie_word_embeddings") is not False:
+        raise ValueError(
+            "Cannot save a quantized 'lm_head.weight' that this model's config ties to its table. "
+            "Untied, T5 would scale its logits differently, and BART would lose the tables of its "
+            "encoder and decoder. Leave the head out."
+        )
+    untied = {**config, "tie_word_embeddings": False}
+    if isinstance(text := config.get("text_config"), dict):  # LLaVA goes by this one.
+        untied["text_config"] = text | {"tie_word_embeddings": False}
+    return untied
 
 
 def _refuse_other_models(weights: Path) -> None:

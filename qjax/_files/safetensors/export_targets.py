@@ -10,7 +10,11 @@ import re
 from collections.abc import Sequence
 
 # A file does not give a layer's class, so these go by the names that transformers' models use.
-_TABLE = re.compile(r"(?:^|[._])(?:emb|embed\w*|wte|wpe|shared|relative_attention_bias)$(?<!_out)")
+_TABLE = re.compile(
+    r"(?:^|[._])(?:emb|embed\w*|wte|wpe|shared|relative_attention_bias|bias_values|transformer\.w"
+    r"|tokens?|codebook|reference_points|quer(?:y|ies)_feat\w*|pe_k)"
+    r"(?:\.\d+)?$(?<!_out)"
+)
 _EXPERT = re.compile(r"(?:^|\.)experts\.\d+\.")
 
 _WRAPPERS = r"(?:model\.|language_model\.)*"
@@ -18,7 +22,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 # Linear layers that a file lacks, since they are tied to a table or are new for a task.
 _ABSENT_HEADS = (
     "lm_head", "proj_out", "embed_out", "output_projection", "vocab_projector", "generator_lm_head",
-    "decoder", "score", "classifier", "qa_outputs",
+    "lm_loss", "decoder", "score", "classifier", "qa_outputs",
 )  # fmt: skip
 
 

@@ -72,7 +72,8 @@ def _plan_export(target: Path, leaves: Sequence[Leaf], tree: Any) -> _Prepared:
     def write() -> None:
         own = tree.metadata if isinstance(tree, Checkpoint | SavedTree) else {}
         config = folder.read_json(export.weights_file(target).with_name(export.CONFIG))
-        checkpoint.write(target, config or own, {})
+        is_stale = own and "quantization_config" in config  # It describes the weights that go.
+        checkpoint.write(target, own if is_stale or not config else config, {})
 
     return checkpoint.plan, write
 
