@@ -194,7 +194,7 @@ def test_a_head_is_not_untied_where_that_changes_the_model(tmp_path):
 def test_each_layer_finds_its_group_even_as_transformers_renames_it(tmp_path):
     rng, saved = np.random.default_rng(0), "language_model.model.layers.{}.{}"
     kinds = {4: random_qarray("affine4_g32_f16", (2, 32)), 8: random_qarray("fp8_e4m3", (2, 32))}
-    parts = "attn.q", "attn.qq", "attn.q+k", "experts.0.w1", "experts.10.w1"
+    parts = "attn.q", "attn.qq", "attn.q+k", "blocks.0.w1", "blocks.10.w1"
     bits = {(i, part): rng.choice([4, 4, 8, 0]) for i in range(12) for part in parts}
     tree = {saved.format(*at) + ".weight": kinds.get(b, normal(2, 32)) for at, b in bits.items()}
     export(tmp_path, tree | {"vision_tower.vision_model.layers.0.attn.q.weight": normal(2, 32)})
@@ -235,6 +235,10 @@ def int8(shape=(4, 32)):
     return random_qarray("int8", shape)
 
 
+def experts(second):
+    return {"experts.0.w1.weight": int8(), "experts.0.w2.weight": second}
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -254,6 +258,8 @@ def int8(shape=(4, 32)):
         (lambda: {"up.weight": int8(), "up.lora_a": normal(4)}, "'up.lora_a'"),
         (lambda: {"up.weight": int8(), "step": 1}, "'step': .*holds no int"),
         (lambda: {"up.weight": np.ones((2, 2), np.int8)}, "taken for codes"),
+        (lambda: experts(random_qarray("int4", (4, 32))), "'experts.0.w1' and 'experts.0.w2'"),
+        (lambda: experts(normal(4, 32)), "Give them one format"),
         (lambda: {"up.weight": normal(4, 32)}, "has no QArray"),
     ],
 )

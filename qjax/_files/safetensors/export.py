@@ -12,7 +12,12 @@ import numpy as np
 
 from qjax._files.replace import making_folder, replacing
 from qjax._files.safetensors import export_layers, folder, leftovers, writer
-from qjax._files.safetensors.export_targets import is_expert, is_table, targets_and_ignored
+from qjax._files.safetensors.export_targets import (
+    check_experts_are_alike,
+    is_expert,
+    is_table,
+    targets_and_ignored,
+)
 from qjax._files.safetensors.header import read_header
 from qjax._files.safetensors.tree_reader import is_saved_tree
 from qjax._files.safetensors.writer import TYPE_NAMES, Chunks, Planned
@@ -126,6 +131,7 @@ class Export:
                 f"Cannot save with scheme={SCHEME!r}: the tree has no QArray. Quantize it first, "
                 "or save with no scheme."
             )
+        check_experts_are_alike(list(self._targets.values()), self._dense)
         # transformers decodes all the experts that it fuses by the first group that mentions any.
         # It warns of patterns that follow "Linear", which is the largest group's.
         found = sorted(

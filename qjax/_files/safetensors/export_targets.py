@@ -36,6 +36,19 @@ def is_expert(layer: str) -> bool:
     return bool(_EXPERT.search(layer))
 
 
+def check_experts_are_alike(groups: Sequence[Sequence[str]], dense: Sequence[str]) -> None:
+    """transformers decodes all experts as one group, and gives wrong weights for any others."""
+    by_group = [experts for layers in groups if (experts := [*filter(is_expert, layers)])]
+    modules = {_EXPERT.split(layer)[0] for experts in by_group for layer in experts}
+    left = [layer for layer in filter(is_expert, dense) if _EXPERT.split(layer)[0] in modules]
+    if len(firsts := [experts[0] for experts in by_group] + left[:1]) > 1:
+        raise ValueError(
+            f"Cannot save the experts {firsts[0]!r} and {firsts[1]!r} in different formats or "
+            "sizes of group, since transformers decodes all experts alike. Give them one format, "
+            "whose groups divide all their rows."
+        )
+
+
 def targets_and_ignored(
     groups: Sequence[Sequence[str]], dense: Sequence[str]
 ) -> tuple[list[list[str]], list[str]]:
