@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import jax
@@ -17,6 +17,7 @@ import qjax
 from qjax._files.model import Listing, Model
 from qjax._files.safetensors import export, export_layers
 from qjax._files.safetensors.export_targets import is_expert, is_table
+from qjax._files.safetensors.folder import read_json
 from qjax._ops.quantize import OutOfRange
 from qjax._table import printable
 from qjax.formats import registry
@@ -49,6 +50,8 @@ def run(arguments: argparse.Namespace, rules: Rules) -> None:
     source, output = Path(arguments.input), Path(arguments.output)
     model, beside = qjax.load_safetensors(source), source if source.is_dir() else source.parent
     _check_arguments(arguments, model, beside)
+    side_files = _side_files(beside)
+    _refuse_overwriting(export.weights_file(output), side_files)
     listings = {entry.name: entry for entry in model._listings()}
     if any(entry.format for entry in listings.values()):
         listings = {n: entry for n, entry in listings.items() if not _ACTIVATION_SCALES.search(n)}
@@ -73,7 +76,7 @@ def run(arguments: argparse.Namespace, rules: Rules) -> None:
                 checkpoint.add_matrix(name, like, functools.partial(quantized, name))
             else:
                 checkpoint.add(name, functools.partial(_dense, model, name))
-        checkpoint.write(output, model.metadata, _side_files(beside))
+        checkpoint.write(output, model.metadata, side_files)
 
     before = sum(entry.nbytes for entry in listings.values())
     after = export.weights_file(output).stat().st_size
@@ -108,11 +111,25 @@ def _check_arguments(arguments: argparse.Namespace, model: Model, beside: Path) 
             f"{str(beside)!r} has no config.json, which the result needs. Download it, or quantize "
             "in Python and use qjax.save_safetensors."
         )
-    if (kind := model.metadata.get("model_type")) in _CONV1D_MODELS:
-        raise ValueError(
-            f"The layers of a {kind} model are Conv1D, which compressed-tensors cannot quantize. "
-            "Use qjax.quantize_params, and qjax.save_safetensors with no scheme."
-        )
+    for config in model.metadata, *model.metadata.values():  # A decoder may have its own.
+        if isinstance(config, dict) and (kind := config.get("model_type")) in _CONV1D_MODELS:
+            raise ValueError(
+                f"The layers of a {kind} model are Conv1D, which compressed-tensors cannot "
+                "quantize. Use qjax.quantize_params, and qjax.save_safetensors with no scheme."
+            )
+
+
+def _refuse_overwriting(weights: Path, side_files: Iterable[str]) -> None:
+    """Only an earlier export is replaced. Elsewhere a config.json or a LICENSE is the user's."""
+    earlier = read_json(weights.with_name(export.CONFIG)).get("quantization_config")
+    if isinstance(earlier, dict) and earlier.get("quant_method") == export.SCHEME:
+        return
+    for name in weights.name, *side_files:
+        if (file := weights.parent / name).exists():
+            raise ValueError(
+                f"The result would replace {str(file)!r}, which is no part of an earlier export. "
+                "Choose a new folder."
+            )
 
 
 def _format_named(name: str) -> Format | None:

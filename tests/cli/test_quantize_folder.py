@@ -128,6 +128,7 @@ def test_what_does_not_fit_stays_dense_with_a_warning(tmp_path, capsys):
         ("out", ["int8", "embed=int8"], CONFIG, "matches no Linear layer"),
         ("out", ["dense"], CONFIG, "No matrix can be quantized"),
         ("out", ["int8"], {"model_type": "gpt2"}, "Conv1D"),
+        ("out", ["int8"], {"decoder": {"model_type": "gpt2"}}, "Conv1D"),
         ("out", ["int8"], {}, "has no config.json"),
         ("out.gguf", ["int8"], CONFIG, "not a GGUF file"),
         ("in", ["int8"], CONFIG, "would destroy the input"),
@@ -142,6 +143,15 @@ def test_mistakes_write_nothing(source, tmp_path, capsys, output, arguments, con
     assert quantize(source, tmp_path / output, *arguments) == 1
     assert message in capsys.readouterr().err
     assert {file: file.stat().st_size for file in tmp_path.rglob("*")} == before
+
+
+@pytest.mark.parametrize("name", ["LICENSE", "config.json", "out.safetensors"])
+def test_only_an_earlier_export_is_replaced(source, tmp_path, capsys, name):
+    (own := tmp_path / name).write_text("{}")
+    assert quantize(source, tmp_path / "out.safetensors", "int8") == 1
+    assert f"would replace '{own}'" in capsys.readouterr().err and own.read_text() == "{}"
+    own.unlink()
+    assert [quantize(source, tmp_path / "out.safetensors", "int8") for _ in range(2)] == [0, 0]
 
 
 def test_an_input_that_links_to_the_output_is_safe(source, tensors, tmp_path, capsys):
