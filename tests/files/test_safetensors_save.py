@@ -401,3 +401,8 @@ def test_two_processes_save_one_file(path):
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_a_masked_array_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="'a': its mask would be lost"):
+        qjax.save_safetensors(tmp_path / "tree", {"a": np.ma.array([1, 2], mask=[0, 1])})

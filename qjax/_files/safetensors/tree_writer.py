@@ -95,6 +95,8 @@ def _as_array(value: Any) -> tuple[Record, Any]:
         return {"type": "key", "impl": impl}, jax.random.key_data(value)
     if isinstance(value, jax.Array):
         return {"type": "array"} | ({"weak": True} if value.weak_type else {}), value
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError("its mask would be lost. Save its `data` and its `mask` as two leaves.")
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
         return {"type": "numpy" if isinstance(value, np.ndarray) else "numpy_scalar"}, value
     if isinstance(value, str):
