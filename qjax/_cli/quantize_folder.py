@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import jax
@@ -17,6 +17,7 @@ import qjax
 from qjax._files.model import Listing, Model
 from qjax._files.safetensors import export, export_layers
 from qjax._files.safetensors.export_targets import is_expert, is_table
+from qjax._files.safetensors.folder import read_json
 from qjax._ops.quantize import OutOfRange
 from qjax._table import printable
 from qjax.formats import registry
@@ -33,11 +34,13 @@ _HEADS = re.compile(
 _ROUTERS = re.compile(r"(?:^|[._])gate$|router")
 _TOWERS = re.compile(r"(?:^|\.)(?:vision_tower|vision_model|visual|audio_tower|\w*_projector)\.")
 # Their Conv1D layers are [in features, out features], and compressed-tensors takes only Linear.
-_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 # Those of a model that is quantized already. The result leaves activations as they are.
 _ACTIVATION_SCALES = re.compile(r"\.(?:input_(?:global_)?scale|input_zero_point|[kv]_scale)$")
 _SIDE_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py", ".spm", ".bpe", ".codes")
 _SIDE_NAMES = ("tokenizer", "LICENSE", "NOTICE")
+# Further chat templates, and the modules of sentence-transformers, such as 1_Pooling and 2_Dense.
+_SIDE_FOLDERS = "additional_chat_templates/*", "[0-9]_[A-Z]*/*"
 _NVFP4_PEAK = 6 * 448 / 2  # Half its range, which leaves room for the search of each scale.
 
 Rules = list[tuple[re.Pattern[str], str]]
@@ -47,7 +50,11 @@ def run(arguments: argparse.Namespace, rules: Rules) -> None:
     source, output = Path(arguments.input), Path(arguments.output)
     model, beside = qjax.load_safetensors(source), source if source.is_dir() else source.parent
     _check_arguments(arguments, model, beside)
-    listings = {e.name: e for e in model._listings() if not _ACTIVATION_SCALES.search(e.name)}
+    side_files = _side_files(beside)
+    _refuse_overwriting(export.weights_file(output), side_files)
+    listings = {entry.name: entry for entry in model._listings()}
+    if any(entry.format for entry in listings.values()):
+        listings = {n: entry for n, entry in listings.items() if not _ACTIVATION_SCALES.search(n)}
     formats, unfit = _choose(listings, _format_named(arguments.format), rules)
     scaled = [name for name in formats if formats[name] is NVFP4 and not is_expert(name)]
     second_scales = _second_scales(model, scaled)
@@ -69,7 +76,7 @@ def run(arguments: argparse.Namespace, rules: Rules) -> None:
                 checkpoint.add_matrix(name, like, functools.partial(quantized, name))
             else:
                 checkpoint.add(name, functools.partial(_dense, model, name))
-        checkpoint.write(output, model.metadata, _side_files(beside))
+        checkpoint.write(output, model.metadata, side_files)
 
     before = sum(entry.nbytes for entry in listings.values())
     after = export.weights_file(output).stat().st_size
@@ -104,11 +111,25 @@ def _check_arguments(arguments: argparse.Namespace, model: Model, beside: Path) 
             f"{str(beside)!r} has no config.json, which the result needs. Download it, or quantize "
             "in Python and use qjax.save_safetensors."
         )
-    if (kind := model.metadata.get("model_type")) in _CONV1D_MODELS:
-        raise ValueError(
-            f"The layers of a {kind} model are Conv1D, which compressed-tensors cannot quantize. "
-            "Use qjax.quantize_params, and qjax.save_safetensors with no scheme."
-        )
+    for config in model.metadata, *model.metadata.values():  # A decoder may have its own.
+        if isinstance(config, dict) and (kind := config.get("model_type")) in _CONV1D_MODELS:
+            raise ValueError(
+                f"The layers of a {kind} model are Conv1D, which compressed-tensors cannot "
+                "quantize. Use qjax.quantize_params, and qjax.save_safetensors with no scheme."
+            )
+
+
+def _refuse_overwriting(weights: Path, side_files: Iterable[str]) -> None:
+    """Only an earlier export is replaced. Elsewhere a config.json or a LICENSE is the user's."""
+    earlier = read_json(weights.with_name(export.CONFIG)).get("quantization_config")
+    if isinstance(earlier, dict) and earlier.get("quant_method") == export.SCHEME:
+        return
+    for name in weights.name, *side_files:
+        if (file := weights.parent / name).exists():
+            raise ValueError(
+                f"The result would replace {str(file)!r}, which is no part of an earlier export. "
+                "Choose a new folder."
+            )
 
 
 def _format_named(name: str) -> Format | None:
@@ -228,11 +249,12 @@ def _nmse(w: QArray, weights: QArray | jax.Array) -> jax.Array:
 
 def _side_files(folder: Path) -> dict[str, bytes]:
     """The tokenizer, the other configs, the model's own code and its licence."""
-    return {
-        file.name: file.read_bytes()
-        for file in sorted(folder.iterdir())
+    files = [
+        file
+        for file in folder.iterdir()
         if (file.suffix in _SIDE_FILES or file.name.startswith(_SIDE_NAMES))
-        and file.is_file()
         and not file.name.endswith(".index.json")
         and file.name not in (*export.OTHER_CONFIGS, "params.json")
-    }
+    ]
+    files += (file for pattern in _SIDE_FOLDERS for file in folder.glob(pattern))
+    return {str(f.relative_to(folder)): f.read_bytes() for f in sorted(files) if f.is_file()}

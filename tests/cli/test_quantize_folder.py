@@ -76,6 +76,20 @@ def test_linear_layers_are_quantized_and_the_rest_is_copied(source, tensors, tmp
     assert all((out / n).read_text() == n and not (out / n).is_symlink() for n in SIDE_FILES)
 
 
+def test_nothing_that_the_model_needs_is_lost(tmp_path):
+    source, out = tmp_path / "in", tmp_path / "out"
+    needed = "1_Pooling/config.json", "2_Dense/model.safetensors", "additional_chat_templates/a"
+    for name in *needed, "onnx/config.json":
+        (source / name).parent.mkdir(parents=True)
+        (source / name).write_text(name)
+    (source / "config.json").write_text(json.dumps(CONFIG))
+    tensors = {"up.weight": normal(4, 32), "embed_tokens.0.weight": normal(4, 32)}
+    safetensors.save_file(tensors | {"attn.k_scale": normal(4)}, source / "model.safetensors")
+    assert quantize(source, out, "q8_0") == 0
+    assert all((out / name).read_text() == name for name in needed) and not (out / "onnx").exists()
+    assert formats_in(out).keys() == {"up.weight"} and "attn.k_scale" in qjax.load_safetensors(out)
+
+
 def test_rules_and_input_that_is_quantized_already(source, tmp_path):
     rules = "q_proj=dense", "gate|_proj=fp8_e4m3", "lm_head=fp8_e4m3"
     first, second = tmp_path / "first", tmp_path / "second"
@@ -114,6 +128,7 @@ def test_what_does_not_fit_stays_dense_with_a_warning(tmp_path, capsys):
         ("out", ["int8", "embed=int8"], CONFIG, "matches no Linear layer"),
         ("out", ["dense"], CONFIG, "No matrix can be quantized"),
         ("out", ["int8"], {"model_type": "gpt2"}, "Conv1D"),
+        ("out", ["int8"], {"decoder": {"model_type": "gpt2"}}, "Conv1D"),
         ("out", ["int8"], {}, "has no config.json"),
         ("out.gguf", ["int8"], CONFIG, "not a GGUF file"),
         ("in", ["int8"], CONFIG, "would destroy the input"),
@@ -130,6 +145,15 @@ def test_mistakes_write_nothing(source, tmp_path, capsys, output, arguments, con
     assert {file: file.stat().st_size for file in tmp_path.rglob("*")} == before
 
 
+@pytest.mark.parametrize("name", ["LICENSE", "config.json", "out.safetensors"])
+def test_only_an_earlier_export_is_replaced(source, tmp_path, capsys, name):
+    (own := tmp_path / name).write_text("{}")
+    assert quantize(source, tmp_path / "out.safetensors", "int8") == 1
+    assert f"would replace '{own}'" in capsys.readouterr().err and own.read_text() == "{}"
+    own.unlink()
+    assert [quantize(source, tmp_path / "out.safetensors", "int8") for _ in range(2)] == [0, 0]
+
+
 def test_an_input_that_links_to_the_output_is_safe(source, tensors, tmp_path, capsys):
     (out := tmp_path / "out").mkdir()
     safetensors.save_file(tensors, out / "model.safetensors")
@@ -144,6 +168,8 @@ def test_a_weight_out_of_range_is_named_and_leaves_no_folder(
 ):
     (source := tmp_path / "in").mkdir()
     (source / "config.json").write_text(json.dumps(CONFIG))
+    (source / "1_Pooling").mkdir()
+    (source / "1_Pooling/config.json").write_text("{}")
     tensors[LINEAR[0]][3, 5] = value
     safetensors.save_file(tensors, source / "model.safetensors")
     assert quantize(source, tmp_path / "out", "affine4_g32_zero_f16") == 1

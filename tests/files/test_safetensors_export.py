@@ -102,6 +102,10 @@ def random_weights(format, shape):
         ("affine7_g16_f32", 5, 80),
         ("affine8_g32_zero_f16", 5, 64),
         ("int8", 5, 35),
+        ("int4", 5, 35),
+        ("q8_0", 5, 96),
+        ("q5_0", 5, 96),
+        ("q4_0", 5, 96),
         ("fp8_e4m3", 5, 35),
         ("fp8_e4m3_g128", 5, 192),
         ("mxfp8", 5, 64),
@@ -115,6 +119,19 @@ def test_each_format_keeps_its_values(tmp_path, format, n, k):
     export(tmp_path, {"up": {"weight": w, "bias": normal(n)}})
     check(tmp_path, "up", w)
     np.testing.assert_array_equal(tensors_in(tmp_path)["up.bias"], normal(n))
+
+
+def test_what_quantize_params_chooses_for_the_head_is_exported(tmp_path):
+    def model(params, tokens):
+        return params["embed.weight"][tokens] @ params["up.weight"].T @ params["lm_head.weight"].T
+
+    shapes = {"embed.weight": (4200, 256), "up.weight": (256, 256), "lm_head.weight": (4200, 256)}
+    params = {name: normal(*shape) for name, shape in shapes.items()}
+    packed = qjax.quantize_params(model, params, jnp.arange(3), format="affine4_g128_f16")
+    assert packed["lm_head.weight"].format.name == "q8_0"
+    export(tmp_path, packed)
+    for layer in "up", "lm_head":
+        check(tmp_path, layer, packed[f"{layer}.weight"])
 
 
 @pytest.mark.parametrize("case", ["ct_w4a16_w8a16", "ct_nvfp4"])
@@ -158,18 +175,26 @@ def test_views_tables_and_a_head_of_its_own(tmp_path):
     stack, table = random_qarray("int8", (2, 6, 64)), weights((4100, 64), "q8_0")
     kernel = random_qarray("int8", (6, 64)).T
     layers = {"a": stack[1], "b": stack.reshape(12, 64), "lm_head": kernel.T}
-    (tmp_path / "config.json").write_text('{"tie_word_embeddings": true}')
+    tied = {"tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(tied | {"text_config": tied}))
     export(tmp_path, {n: {"weight": w} for n, w in {**layers, "embed_tokens": table[0]}.items()})
     for layer, w in layers.items():
         check(tmp_path, layer, w)
     np.testing.assert_array_equal(tensors_in(tmp_path)["embed_tokens.weight"], table[1])
-    assert config_in(tmp_path)["tie_word_embeddings"] is False
+    config = config_in(tmp_path)
+    assert config["tie_word_embeddings"] is config["text_config"]["tie_word_embeddings"] is False
+
+
+def test_a_head_is_not_untied_where_that_changes_the_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "t5", "is_encoder_decoder": true}')
+    with pytest.raises(ValueError, match=r"'lm_head\.weight' .* Leave the head out"):
+        export(tmp_path, {"lm_head.weight": random_qarray("int8", (6, 64))})
 
 
 def test_each_layer_finds_its_group_even_as_transformers_renames_it(tmp_path):
     rng, saved = np.random.default_rng(0), "language_model.model.layers.{}.{}"
     kinds = {4: random_qarray("affine4_g32_f16", (2, 32)), 8: random_qarray("fp8_e4m3", (2, 32))}
-    parts = "attn.q", "attn.qq", "attn.q+k", "experts.0.w1", "experts.10.w1"
+    parts = "attn.q", "attn.qq", "attn.q+k", "blocks.0.w1", "blocks.10.w1"
     bits = {(i, part): rng.choice([4, 4, 8, 0]) for i in range(12) for part in parts}
     tree = {saved.format(*at) + ".weight": kinds.get(b, normal(2, 32)) for at, b in bits.items()}
     export(tmp_path, tree | {"vision_tower.vision_model.layers.0.attn.q.weight": normal(2, 32)})
@@ -191,8 +216,12 @@ def test_the_config_is_the_folders_or_else_the_models(tmp_path):
     tree = {"up.weight": random_qarray("int8", (2, 32))}
     qjax.save_safetensors(tmp_path / "own.safetensors", tree)  # Which goes by no config.
     export(tmp_path / "model.safetensors", tree)
+    (tmp_path / "used").mkdir()
+    (tmp_path / "used/config.json").write_text('{"model_type": "bert"}')
+    export(tmp_path / "used", tree)
+    export(tmp_path / "used", qjax.load_safetensors(tmp_path))
     export(tmp_path / "new", qjax.load_safetensors(tmp_path))
-    for folder in tmp_path, tmp_path / "new":
+    for folder in tmp_path, tmp_path / "new", tmp_path / "used":
         config = config_in(folder)
         assert config.pop("quantization_config")["quant_method"] == "compressed-tensors"
         assert config == {"model_type": "llama", "text_config": {"size": 1}}
@@ -206,12 +235,15 @@ def int8(shape=(4, 32)):
     return random_qarray("int8", shape)
 
 
+def experts(second):
+    return {"experts.0.w1.weight": int8(), "experts.0.w2.weight": second}
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (layer("q4_k"), r"'up.weight': .* has no q4_k\. It takes affine .*'int8', 'fp8_e4m3'"),
+        (layer("q4_k"), r"'up.weight': .* has no q4_k\. It takes affine .*'int8', .*'fp8_e4m3'"),
         (layer("nf4"), "has no nf4.*'mxfp4' and 'nvfp4'"),
-        (layer("q4_0"), "'affine4_g32_f16' is the nearest"),
         (layer("affine4_g32_offset_f16"), "formats without an offset"),
         (layer("affine4_g32_f16", (4, 40)), "rows of 40 weights end within a group"),
         (layer("mxfp8", (4, 48)), "rows of 48 weights end within a group"),
@@ -226,6 +258,8 @@ def int8(shape=(4, 32)):
         (lambda: {"up.weight": int8(), "up.lora_a": normal(4)}, "'up.lora_a'"),
         (lambda: {"up.weight": int8(), "step": 1}, "'step': .*holds no int"),
         (lambda: {"up.weight": np.ones((2, 2), np.int8)}, "taken for codes"),
+        (lambda: experts(random_qarray("int4", (4, 32))), "'experts.0.w1' and 'experts.0.w2'"),
+        (lambda: experts(normal(4, 32)), "Give them one format"),
         (lambda: {"up.weight": normal(4, 32)}, "has no QArray"),
     ],
 )

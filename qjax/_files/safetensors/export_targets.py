@@ -10,7 +10,11 @@ import re
 from collections.abc import Sequence
 
 # A file does not give a layer's class, so these go by the names that transformers' models use.
-_TABLE = re.compile(r"(?:^|[._])(?:emb|embed\w*|wte|wpe|shared|relative_attention_bias)$(?<!_out)")
+_TABLE = re.compile(
+    r"(?:^|[._])(?:emb|embed\w*|wte|wpe|shared|relative_attention_bias|bias_values|transformer\.w"
+    r"|tokens?|codebook|reference_points|quer(?:y|ies)_feat\w*|pe_k)"
+    r"(?:\.\d+)?$(?<!_out)"
+)
 _EXPERT = re.compile(r"(?:^|\.)experts\.\d+\.")
 
 _WRAPPERS = r"(?:model\.|language_model\.)*"
@@ -18,7 +22,7 @@ _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 # Linear layers that a file lacks, since they are tied to a table or are new for a task.
 _ABSENT_HEADS = (
     "lm_head", "proj_out", "embed_out", "output_projection", "vocab_projector", "generator_lm_head",
-    "decoder", "score", "classifier", "qa_outputs",
+    "lm_loss", "decoder", "score", "classifier", "qa_outputs",
 )  # fmt: skip
 
 
@@ -30,6 +34,19 @@ def is_table(name: str) -> bool:
 def is_expert(layer: str) -> bool:
     """Whether it is one of the routed experts, which transformers fuses into a stack."""
     return bool(_EXPERT.search(layer))
+
+
+def check_experts_are_alike(groups: Sequence[Sequence[str]], dense: Sequence[str]) -> None:
+    """transformers decodes all experts as one group, and gives wrong weights for any others."""
+    by_group = [experts for layers in groups if (experts := [*filter(is_expert, layers)])]
+    modules = {_EXPERT.split(layer)[0] for experts in by_group for layer in experts}
+    left = [layer for layer in filter(is_expert, dense) if _EXPERT.split(layer)[0] in modules]
+    if len(firsts := [experts[0] for experts in by_group] + left[:1]) > 1:
+        raise ValueError(
+            f"Cannot save the experts {firsts[0]!r} and {firsts[1]!r} in different formats or "
+            "sizes of group, since transformers decodes all experts alike. Give them one format, "
+            "whose groups divide all their rows."
+        )
 
 
 def targets_and_ignored(
