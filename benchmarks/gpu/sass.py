@@ -3,8 +3,8 @@
     pip install nvidia-cuda-nvcc nvidia-cuda-nvdisasm
     python -m benchmarks.gpu sass [FORMAT...]
 
-The PTX is that of `qmatmul` on an H100. Every instruction of the loop is counted: loads, prefetches,
-addresses and the branch too.
+The PTX is that of `qmatmul` on an H100. Every instruction of the loop is counted: loads,
+prefetches, addresses and the branch too.
 """
 
 import qjax

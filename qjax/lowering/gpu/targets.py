@@ -167,6 +167,7 @@ class Card:
       processor: LLVM's name for it.
       subgroup_sizes: those that it has, the usual one first.
       warps: the subgroups in a program that leave each thread as many registers as it can name.
+      float_tile: the most float32s of x that a block of weights can meet without spills.
       features: LLVM's, beyond an NVIDIA processor's own.
     """
 
@@ -175,6 +176,7 @@ class Card:
     target: Target
     subgroup_sizes: tuple[int, ...]
     warps: int = 8
+    float_tile: int = 1024
     features: str = ""
 
     def warps_with(self, num_stages: int) -> int:
@@ -194,16 +196,16 @@ _NVIDIA_CARDS = {
     80: Card(NVIDIA, "sm_80", AMPERE, (32,)),
 }
 _AMD_CARDS = {
-    f"gfx{number}": Card(AMD, f"gfx{number}", target, subgroup_sizes, warps)
-    for numbers, target, subgroup_sizes, warps in (
-        ("908", CDNA1, (64,), 4),
-        ("90a 942", CDNA2, (64,), 8),
-        ("950", CDNA4, (64,), 8),
-        ("1010 1011 1012 1013", RDNA1, (32, 64), 8),
-        ("1030 1031 1032 1033 1034 1035 1036", RDNA2, (32, 64), 8),
+    f"gfx{number}": Card(AMD, f"gfx{number}", target, subgroup_sizes, *sizes)
+    for numbers, target, subgroup_sizes, sizes in (
+        ("908", CDNA1, (64,), (4, 1024)),
+        ("90a 942", CDNA2, (64,), (8, 1024)),
+        ("950", CDNA4, (64,), (8, 1024)),
+        ("1010 1011 1012 1013", RDNA1, (32, 64), (8, 512)),
+        ("1030 1031 1032 1033 1034 1035 1036", RDNA2, (32, 64), (8, 512)),
         # These have 64 too, but WMMA is laid out otherwise there, and LLVM can abort on gfx11.
-        ("1100 1101 1102 1103 1150 1151 1152 1153", RDNA3, (32,), 8),
-        ("1200 1201", RDNA4, (32,), 8),
+        ("1100 1101 1102 1103 1150 1151 1152 1153", RDNA3, (32,), (8, 512)),
+        ("1200 1201", RDNA4, (32,), (8, 512)),
     )
     for number in numbers.split()
 }

@@ -66,7 +66,10 @@ def _tensor_core(problem: Problem, card: Card) -> TensorCore | None:
 def most_rows(problem: Problem, card: Card) -> int:
     """Of x, in a tile."""
     unit = _tensor_core(problem, card)
-    return _MOST_KEPT * unit.group_lanes if unit else FEW_ROWS
+    if unit:
+        return _MOST_KEPT * unit.group_lanes
+    most = FEW_ROWS if problem.int8 else card.float_tile // problem.format.block_size
+    return max(1, min(most, FEW_ROWS))
 
 
 def _distance(size: int, hint: float | None) -> float:
@@ -89,7 +92,7 @@ def tile_for(problem: Problem, card: Card, config: Config) -> Tile:
         in_words=True,
         simt=True,
         group_lanes=unit.group_lanes if unit else 0,
-        lane_rows=unit.x_rows if unit and not unit.replicated else 0,
+        lane_rows=unit.x_rows if unit and unit.x_rows <= FEW_ROWS else 0,
         by_nibbles=permute is not None and permute.selector_bits == 4,
     )
     microkernel = microkernel_for(problem, features, rows)

@@ -26,6 +26,7 @@ from qjax.pallas.problem import Problem
 
 TERMS = 16  # Of a sum, in one instruction.
 FEW_ROWS = 4  # Of x: the most in a tile that one lane has to itself.
+_FLOAT_ROWS = 2  # Up to here, floats cost less than a lane group's tile that is mostly padding.
 MOST_ROWS = 32  # In a tile that a lane group shares.
 
 # Under this high byte, a low byte of at most 128 is the bfloat16 `128 + byte`, with no conversion.
@@ -127,11 +128,16 @@ class TensorCoreMicrokernel:
     @classmethod
     def of(cls, problem: Problem, features: Features, rows: int | None) -> Self | None:
         format, rows = problem.format, rows or MOST_ROWS
-        has_better = not features.lane_rows or (problem.int8 and ByteLevels.of(format))
-        if not (features.group_lanes and suits(problem)) or (rows <= FEW_ROWS and has_better):
+        is_better_in_integers = rows <= FEW_ROWS and problem.int8 and ByteLevels.of(format)
+        is_better_in_floats = rows <= _FLOAT_ROWS and not features.lane_rows
+        if (
+            not (features.group_lanes and suits(problem))
+            or is_better_in_integers
+            or is_better_in_floats
+        ):
             return None
         # With few rows the tensor core has room to spare, and no lane need repeat another's scales.
-        are_few = rows <= min(FEW_ROWS, features.lane_rows)
+        are_few = rows <= features.lane_rows
         lanes = 1 if are_few and _has_finite_levels(format) else features.group_lanes
         by_nibbles = features.by_nibbles and format.group_size >= 2 * QUAD * lanes
         # With the shortest groups their scales take the time, and the tensor cores have some left.

@@ -28,6 +28,7 @@ from tests.support.backends import (
     RDNA2,
     RDNA4,
     VARIED,
+    described,
     needs_linker,
 )
 from tests.support.fake_gpu import emulated
@@ -331,15 +332,18 @@ def test_amd_with_many_rows_and_the_gradient(device, format):
 )
 def test_every_float8_is_exact(device, instruction, tmp_path, monkeypatch):
     """By the card's own conversion, if it has one for this float."""
-    monkeypatch.setenv("QJAX_DUMP_DIR", str(tmp_path))
     floats = np.zeros((256, 32), np.uint8)
     floats[np.arange(256), np.arange(256) % 5] = np.arange(256)
     floats = floats.view(jnp.float8_e4m3fn)
     w = qjax.from_fields("fp8_e4m3", {"codes": floats.view(np.uint8), "scale": np.ones((256, 1))})
-    with emulated(device):
-        for options in {}, {"precision": "highest"}, {"config": Config(algorithm="dequantize")}:
-            y = multiply(np.ones((5, 32), np.float32), w, **options)
-            np.testing.assert_array_equal(y[4], np.float32(floats).sum(1))
+    x = np.ones((5, 32), np.float32)
+    for options in {}, {"precision": "highest"}, {"config": Config(algorithm="dequantize")}:
+        with emulated(device):
+            np.testing.assert_array_equal(multiply(x, w, **options)[4], np.float32(floats).sum(1))
+        with monkeypatch.context() as patch, described(device):
+            patch.setenv("QJAX_DUMP_DIR", str(tmp_path))
+            traced = jax.jit(functools.partial(multiply, **options)).trace(x, w)
+            traced.lower(lowering_platforms=(device.platform,))
     listings = [file.read_text() for file in tmp_path.iterdir() if file.suffix != ".ll"]
     found = [re.search(r"cvt\S+e4m3\w*|v_cvt_pk_f32_fp8", listing) for listing in listings]
     assert [each and each[0] for each in found] == [instruction] * 3
