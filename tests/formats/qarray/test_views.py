@@ -363,7 +363,7 @@ def permuted(*shape):
         (lambda w: qjax.einsum("nk->kn", w), ValueError, "transpose"),
         (lambda w: qjax.dot_general(X, w, (((1,), (0,)), ((), ()))), TypeError, "contracting"),
         (
-            lambda w: qjax.gather_qmatmul(X, weights((2, K, K))[0].mT, [[0]] * 5),
+            lambda w: qjax.gather_qmatmul(X, weights((K, 2, K))[0].transpose(1, 2, 0), [[0]] * 5),
             ValueError,
             "Transpose it back",
         ),
