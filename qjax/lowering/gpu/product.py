@@ -14,7 +14,7 @@ from qjax.lowering.operands import operand_dtype
 from qjax.lowering.profiling import product_name
 from qjax.pallas import dequantize, gemm_simt
 from qjax.pallas.microkernels.tensor_core import FEW_ROWS, MOST_ROWS
-from qjax.pallas.problem import Activations, Config, Problem, given
+from qjax.pallas.problem import Activations, Config, Problem
 from qjax.pallas.routing import Routing, in_padded_groups
 
 # Rows of x that tensor cores multiply in about the time of writing and reading a chunk.
@@ -104,17 +104,11 @@ def run(
     ids: jax.Array,
     words: Words,
 ) -> jax.Array:
-    format, sizes = problem.format, given(config)
     if config.algorithm == "dequantize":
+        format, dtype, subgroup_size = problem.format, operand_dtype(problem), config.subgroup_size
 
         def decode(chunk: dequantize.Chunk, *operands: Any) -> jax.Array:
-            static = (
-                format,
-                chunk,
-                problem.transposed,
-                operand_dtype(problem),
-                sizes["subgroup_size"],
-            )
+            static = format, chunk, problem.transposed, dtype, subgroup_size
             label = f"dequantize_{format.name}_n{problem.n}_k{problem.k}"
             return call(label, dequantize.dequantize, static, operands)
 

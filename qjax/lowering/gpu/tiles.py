@@ -102,10 +102,8 @@ def tile_for(problem: Problem, card: Card, config: Config) -> Tile:
     elif microkernel.group_lanes == 1:
         group, cost = LaneGroup(unit.group_lanes, unit.spacing), pl.cdiv(rows, 2)
     else:
-        group, whole = (
-            LaneGroup(unit.group_lanes, unit.spacing, True),
-            unit.group_lanes * unit.x_rows,
-        )
+        group = LaneGroup(unit.group_lanes, unit.spacing, shares_blocks=True)
+        whole = unit.group_lanes * unit.x_rows
         rows = pl.cdiv(rows, whole) * whole
         cost = 4 if unit.replicated else 2
     fits_half = not group.shares_blocks  # Of the registers.
@@ -148,6 +146,15 @@ def _clocks(problem: Problem, tile: Tile, cores: int, t: Tiling) -> float:
     return waves * (_START + math.hypot(issuing, reading_x)) + _LAUNCH * (t.splits > 1)
 
 
+def _depth(problem: Problem, tile: Tile, t: Tiling) -> int:
+    """The blocks in an iteration, by default."""
+    size, groups = problem.format.block_size, problem.format.block_size // problem.format.group_size
+    # A short group's dots take as many registers as one of 32 weights does.
+    x_values = tile.rows * max(size, 32 * groups)
+    by_code = _ITERATION // (t.tile_n * tile.weights * tile.cost)
+    return max(1, min(by_code, _X_IN_ITERATION // x_values))
+
+
 def configure(problem: Problem, card: Card, cores: int, config: Config) -> Config:
     """The quickest tiling among those that come nearest to `config`."""
     if (config.block_m or 0) > MOST_ROWS:
@@ -165,10 +172,6 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
 
     options = (each for count in splits for each in _tilings(problem, tile, count).items())
     (block_n, warps), tiling = min(options, key=rank)
-    size, work = problem.format.block_size, tiling.tile_n * tile.weights * tile.cost
-    # A group takes registers for its dots, however short it is.
-    x_values = tile.rows * max(size, 32 * size // problem.format.group_size)
-    depth = max(1, min(_ITERATION // work, _X_IN_ITERATION // x_values))
     fitted: dict[str, Any] = {
         "block_n": block_n,
         "subgroup_size": tile.subgroup_size,
@@ -181,7 +184,7 @@ def configure(problem: Problem, card: Card, cores: int, config: Config) -> Confi
         dataclasses.replace(config, **fitted),
         algorithm="fused",
         block_m=most_rows(problem, card),
-        block_k=depth * size,
+        block_k=_depth(problem, tile, tiling) * problem.format.block_size,
         **fitted,
     )
 
