@@ -10,12 +10,13 @@ from qjax._files.safetensors.save import save_safetensors
 from qjax._ops.einsum import dot_general, einsum
 from qjax._ops.experts import gather_qmatmul
 from qjax._ops.explain import Explanation, explain
+from qjax._ops.fake_quantize import fake_quantize
 from qjax._ops.lift.packed import lift
 from qjax._ops.lift.params import quantize_params
 from qjax._ops.options import options
 from qjax._ops.pallas_call import pallas_call
 from qjax._ops.qmatmul import qmatmul
-from qjax._ops.quantize import fake_quantize, quantize
+from qjax._ops.quantize import quantize
 from qjax._ops.summary import Summary, summary
 from qjax._ops.take import take
 from qjax._ops.trees import dequantize_tree, quantize_tree

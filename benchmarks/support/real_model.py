@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct as GGUF files, made without qjax, for tests and benchmarks.
+"""SmolLM2-135M-Instruct and GPT-2 as GGUF files, made without qjax, for tests and benchmarks.
 
 The files are kept in `$QJAX_TEST_MODELS`, or else `~/.cache/qjax-test-models`. Where the model or a
 program is absent, these functions raise `unittest.SkipTest`, which pytest takes as a skip.
@@ -15,6 +15,8 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+
+from benchmarks.support.models import gpt2_file
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CACHE = Path(os.environ.get("QJAX_TEST_MODELS", Path.home() / ".cache" / "qjax-test-models"))
@@ -49,6 +51,15 @@ def gguf_path(kind="F16"):
             else:
                 command = [program("llama-quantize"), gguf_path(), partial, kind.upper()]
                 subprocess.run(command, check=True, capture_output=True)
+    return path
+
+
+def gpt2_gguf_path():
+    """GPT-2 as an F16 file."""
+    path = _CACHE / "GPT-2-F16.gguf"
+    if not path.exists():
+        with _appearing_whole(path) as partial:
+            _write_gpt2(partial)
     return path
 
 
@@ -102,6 +113,41 @@ def _write_f16(path):
             # The published model rotates a head's two halves together; llama.cpp, neighbours.
             w = w.reshape(-1, 2, head_size // 2, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
         writer.add_tensor(name, w.astype(np.float16 if w.ndim == 2 else np.float32))
+    _finish(writer)
+
+
+def _write_gpt2(path):
+    from safetensors.numpy import load_file
+
+    config = json.loads(Path(gpt2_file("config.json")).read_bytes())
+    writer = gguf.GGUFWriter(path, "gpt2")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_block_count(config["n_layer"])
+    writer.add_context_length(config["n_ctx"])
+    writer.add_embedding_length(config["n_embd"])
+    writer.add_feed_forward_length(4 * config["n_embd"])
+    writer.add_head_count(config["n_head"])
+    writer.add_layer_norm_eps(config["layer_norm_epsilon"])
+    ids = json.loads(Path(gpt2_file("vocab.json")).read_bytes())
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    writer.add_token_types([gguf.TokenType.NORMAL] * (len(ids) - 1) + [gguf.TokenType.CONTROL])
+    writer.add_token_merges(Path(gpt2_file("merges.txt")).read_text("utf-8").splitlines()[1:])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GPT2, config["n_layer"])
+    for name, w in load_file(gpt2_file("model.safetensors")).items():
+        if w.ndim == 2 and name != "wpe.weight":  # llama.cpp keeps the positions in float32.
+            w = np.ascontiguousarray(w.T if name.startswith("h.") else w, np.float16)
+        if w.ndim <= 2:  # The others are causal masks.
+            writer.add_tensor(names.get_name(name, [".weight", ".bias"]), w)
+    _finish(writer)
+
+
+def _finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,16 +1,16 @@
-"""quantize and fake_quantize: their arguments, gradients and errors."""
+"""quantize: its arguments, gradients and errors."""
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from qjax._ops.feedback import Hessian, Hessians, with_feedback
 from qjax._ops.quantize_chunks import Magnitudes, errors_with_factors, quantize_in_chunks, survey
 from qjax.formats import ranges, registry
 from qjax.formats.format import Format
@@ -52,6 +52,7 @@ def quantize(
     axis: int | Sequence[int] = -1,
     dtype: DTypeLike | None = None,
     importance: ArrayLike | None = None,
+    hessian: ArrayLike | None = None,
 ) -> QArray:
     """Quantizes `weights` to a QArray of the same shape. A QArray is requantized.
 
@@ -64,14 +65,21 @@ def quantize(
       dtype: the type that the weights stand for: by default float32, or a QArray's own.
       importance: how much the squared error in each column counts, such as the mean square of
         the activations that it meets. It has the shape of `axis`, alone or after the stack's.
+      hessian: `x.T @ x` of those activations, in place of `importance`: `[K, K]`, alone or after
+        the stack's shape. Each rounding error is then fed back into the other columns, as in GPTQ.
 
     Raises:
       ValueError: if a weight is NaN, infinite or too large for the format, or if a matrix is too
         small for it. Under `jit`, where values are not known, the weight's block decodes as
         non-finite instead, and the small matrix loses precision.
     """
-    weights = weights if isinstance(weights, QArray) else _as_floats(weights)
-    return quantize_along(weights, format, axes_for(weights.shape, axis), dtype, importance)
+    weights = weights if isinstance(weights, QArray) else as_floats(weights)
+    axes = axes_for(weights.shape, axis)
+    if hessian is None:
+        return quantize_along(weights, format, axes, dtype, importance)
+    if importance is not None:
+        raise TypeError("Give importance or hessian, not both. The importance is its diagonal.")
+    return quantize_along(weights, format, axes, dtype, *_as_hessians(hessian, weights.shape, axes))
 
 
 class Axes(NamedTuple):
@@ -104,7 +112,8 @@ def quantize_along(
     format: str | Format,
     axes: Axes,
     dtype: DTypeLike | None,
-    importance: ArrayLike | None,
+    importance: ArrayLike | None = None,
+    hessians: Hessians | None = None,
 ) -> QArray:
     """`quantize`, with the part of each axis spelled out."""
     format, dtype = registry.find(format), decoded_dtype(weights, dtype)
@@ -118,7 +127,7 @@ def quantize_along(
         importance = _as_importance(importance, weights.shape, stack, columns)
         outer = importance.shape[: -len(columns)]
         importance = _refuse_gradient(gathered(importance)).reshape(*outer, k)
-    matrices = _as_matrices(weights, axes, (*stack, math.prod(rows), k))
+    matrices = as_matrices(weights, axes)
     result, magnitudes = quantize_in_chunks(matrices, importance, format)
     parts = Parts(result, rows, columns, inverse(axes.stored))
     if not isinstance(magnitudes.largest, jax.core.Tracer):
@@ -127,13 +136,15 @@ def quantize_along(
             _check_overflow(matrices, parts, magnitudes.largest)
         if ranges.may_underflow(format, *magnitudes).any():
             _check_underflow(matrices, importance, parts, magnitudes)
+    if hessians:
+        parts = parts._replace(matrices=with_feedback(matrices, result, hessians))
     return parts.joined().astype(dtype)
 
 
-def _as_matrices(
-    weights: jax.Array | QArray, axes: Axes, shape: tuple[int, ...]
-) -> jax.Array | QArray:
+def as_matrices(weights: jax.Array | QArray, axes: Axes) -> jax.Array | QArray:
     """`weights` as `[*stack, N, K]`: still packed if that is how they are stored, on one device."""
+    stack, rows, columns = (tuple(weights.shape[axis] for axis in run) for run in axes)
+    shape = (*stack, math.prod(rows), math.prod(columns))
     if isinstance(weights, QArray):
         parts = Parts.of(weights)
         in_order = (parts.stored_axes, parts.matrices.shape) == (axes.stored, shape)
@@ -146,43 +157,6 @@ def _as_matrices(
     return weights if weights.shape == shape else weights.reshape(shape)
 
 
-def fake_quantize(
-    weights: ArrayLike,
-    format: str | Format,
-    *,
-    axis: int | Sequence[int] = -1,
-    importance: ArrayLike | None = None,
-) -> jax.Array:
-    """`dequantize(quantize(weights))` in the dtype of `weights`, with the identity's gradient."""
-    if isinstance(weights, QArray):
-        raise TypeError("fake_quantize takes a dense array. qjax.quantize requantizes a QArray.")
-    weights = _as_floats(weights)
-    constant, importance = lax.stop_gradient((weights, importance))
-    packed = quantize(constant, format, axis=axis, importance=importance)
-    rounded = dequantize(packed)
-    if math.isfinite(largest := packed.format.max_weight):  # Under jit, it has clipped the others.
-        rounded = jnp.where(
-            abs(gathered(constant).astype(jnp.float32)) <= largest, rounded, jnp.nan
-        )
-    # Rounding can step just past the largest float16, which must not make a weight infinite.
-    limit = min(float(jnp.finfo(weights.dtype).max), float(jnp.finfo(jnp.float32).max))
-    rounded = jnp.where(jnp.isfinite(rounded), rounded.clip(-limit, limit), rounded)
-    rounded = rounded.astype(weights.dtype)
-    if any((sharding := jax.typeof(weights).sharding).spec):
-        rounded = jax.reshard(rounded, sharding)
-    return _straight_through(weights, rounded)
-
-
-@jax.custom_jvp
-def _straight_through(weights: jax.Array, rounded: jax.Array) -> jax.Array:
-    return rounded
-
-
-@_straight_through.defjvp
-def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _straight_through(*primals), tangents[0]
-
-
 def _refuse_gradient(values: jax.Array) -> jax.Array:
     return refuse_gradient(
         values,
@@ -191,7 +165,7 @@ def _refuse_gradient(values: jax.Array) -> jax.Array:
     )
 
 
-def _as_floats(weights: ArrayLike) -> jax.Array:
+def as_floats(weights: ArrayLike) -> jax.Array:
     if isinstance(weights, Mapping):
         raise TypeError(
             f"Weights must be one array, not a {type(weights).__name__}. Use qjax.quantize_tree."
@@ -224,6 +198,46 @@ def _as_importance(
                 f"importance{list(at)} is {values[at]}. It must be finite and not negative."
             )
     return array
+
+
+def _as_hessians(
+    hessian: ArrayLike, shape: tuple[int, ...], axes: Axes
+) -> tuple[jax.Array, Hessians]:
+    """The importance that is their diagonal, and the Hessians."""
+    stack, _, columns = (tuple(shape[axis] for axis in run) for run in axes)
+    array, k = _refuse_gradient(gathered(jnp.asarray(hessian, jnp.float32))), math.prod(columns)
+    allowed = dict.fromkeys([(k, k), (*stack, k, k)])
+    if array.shape not in allowed:
+        raise ValueError(
+            f"hessian is x.T @ x for activations x [tokens, K], so for weights of shape {shape} "
+            f"its shape is {' or '.join(map(str, allowed))}, not {array.shape}."
+        )
+    if not isinstance(array, jax.core.Tracer):
+        for at in np.ndindex(array.shape[:-2]):
+            _check_hessian(np.asarray(array[at]), at)
+    importance = jnp.diagonal(array, axis1=-2, axis2=-1).reshape(*array.shape[:-2], *columns)
+    if array.ndim > 2:
+        return importance, lambda index: Hessian(array[np.unravel_index(index, stack)])
+    shared = Hessian(array)
+    return importance, lambda _: shared
+
+
+def _check_hessian(hessian: np.ndarray, index: tuple[int, ...]) -> None:
+    """Raises for entries that no `x.T @ x` has, even one that was summed in 16 bits."""
+    sizes = np.sqrt(abs(hessian.diagonal()))
+    bound = np.outer(sizes, sizes) + np.finfo(np.float32).tiny
+    faults = {
+        "not finite": lambda: ~np.isfinite(hessian),
+        "negative, on the diagonal": lambda: np.diag(hessian.diagonal() < 0),
+        "unlike its mirror image": lambda: abs(hessian - hessian.T) > bound / 8,
+        "more than its row's and column's diagonals allow": lambda: abs(hessian) > 2 * bound,
+    }
+    for fault, where in faults.items():
+        if at := _first(where()):
+            raise ValueError(
+                f"hessian{[*index, *at]} is {hessian[at]:g}, which is {fault}. Give x.T @ x, for "
+                "finite float32 activations x [tokens, K]."
+            )
 
 
 def _first(mask: np.ndarray) -> tuple[int, ...]:

@@ -157,6 +157,14 @@ def _quantize_blocks(
     format: Format, blocks: jax.Array, importance: jax.Array | None
 ) -> dict[str, jax.Array]:
     """The stored arrays of float32 `[tiles * TILE, blocks, block size]`."""
+    values = field_values(format, blocks, importance)
+    return {field.name: pack_values(format, field, values[field.name]) for field in format.fields}
+
+
+def field_values(
+    format: Format, blocks: jax.Array, importance: jax.Array | None
+) -> dict[str, jax.Array]:
+    """What the format's quantizer gives, checked, as int32."""
     assert format.quantize is not None
     values = format.quantize(blocks, importance)
     expected = {
@@ -168,7 +176,7 @@ def _quantize_blocks(
             f"For weights of shape {blocks.shape}, {format.name}'s quantizer must return arrays of "
             f"shapes {expected}, not {shapes}."
         )
-    words = {}
+    masked = {}
     for field in format.fields:
         if jnp.issubdtype(values[field.name].dtype, jnp.floating):
             raise TypeError(
@@ -177,5 +185,5 @@ def _quantize_blocks(
             )
         # Whatever a NaN became must not spill into the values that share its word.
         mask = np.uint32(2**field.width - 1).view(np.int32)
-        words[field.name] = pack_values(format, field, values[field.name].astype(jnp.int32) & mask)
-    return words
+        masked[field.name] = values[field.name].astype(jnp.int32) & mask
+    return masked

@@ -56,16 +56,16 @@ def quantize_at(path: jax.tree_util.KeyPath, weights: Any, format: str | Format)
 
 
 @contextlib.contextmanager
-def naming(path: jax.tree_util.KeyPath) -> Iterator[None]:
+def naming(
+    path: jax.tree_util.KeyPath, advice: str = "A rule that returns None for it leaves it as it is."
+) -> Iterator[None]:
     """Puts a leaf's path into the errors of quantizing it."""
     try:
         yield
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(
-            f"Cannot quantize {jax.tree_util.keystr(path)}: {error} A rule that returns None for "
-            "it leaves it as it is."
-        ) from error
+        message = f"Cannot quantize {jax.tree_util.keystr(path)}: {error} {advice}"
+        raise kind(message.rstrip()) from error
 
 
 def dequantize_tree(params: Any, dtype: DTypeLike | None = None) -> Any:

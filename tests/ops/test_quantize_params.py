@@ -118,7 +118,9 @@ def test_weights_within_shard_map_get_a_warning():
 
 def test_calibration_tells_experts_apart():
     x = X * np.linspace(0.1, 3, K, dtype=np.float32)[None]
-    result = qjax.quantize_params(CASES["ragged"], ORIGINAL, x, format="q4_0", calibration=[(x,)])
+    result = qjax.quantize_params(
+        CASES["ragged"], ORIGINAL, x, format="q4_0", calibration=[(x,)], feedback=False
+    )
     importance = np.stack([x[0] ** 2, 0 * x[0], np.square(x[1:4]).mean(0)])
     expected = qjax.quantize(ORIGINAL["layers"], "q4_0", axis=1, importance=importance)
     assert_close(qjax.dequantize(result["layers"]), qjax.dequantize(expected), 1e-6)
@@ -161,7 +163,7 @@ def test_calibration_measures_the_mean_square_that_each_matrix_meets():
     *of_layers, of_kernel = (np.square(np.concatenate(rows)).mean(0) for rows in met)
 
     result = qjax.quantize_params(
-        model, ORIGINAL, *batches[0], format="q4_0", calibration=iter(batches)
+        model, ORIGINAL, *batches[0], format="q4_0", calibration=iter(batches), feedback=False
     )
     for name, importance in ("layers", np.stack(of_layers)), ("kernel", of_kernel):
         quantize = functools.partial(qjax.quantize, ORIGINAL[name], "q4_0", axis=SUMMED[name])

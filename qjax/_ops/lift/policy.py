@@ -17,6 +17,7 @@ from qjax.formats.qarray.layout import TILE
 
 ADAPTER = "They are an adapter's factors."
 NO_FORMAT = "Their rows are no multiple of 32 weights. A rule can give them 'int8' or 'int4'."
+NONE_FITS = "Their rows are no whole blocks of any of the formats that bits chooses from."
 
 _PRECISE = registry.find("q8_0")
 _THIN = 128  # A matrix with a side of no more than this matters only if many are alike.
@@ -86,6 +87,17 @@ def _is_mask(table: Any) -> bool:
 def output_layers(flows: Flows) -> set[int]:
     """The leaves that give logits. Their errors reach the result undamped, times large inputs."""
     lookups = {access for access in flows.accesses if access.is_lookup}
+    tied = _leaves(lookups) & _leaves(flows.accesses - lookups)
+    return _leaves(_giving_logits(flows)) | tied
+
+
+def logit_counts(flows: Flows) -> set[int]:
+    """How many logits the model has for a token."""
+    return {access.rows for access in _giving_logits(flows)}
+
+
+def _giving_logits(flows: Flows) -> set[Access]:
+    lookups = {access for access in flows.accesses if access.is_lookup}
     products, vocabularies = flows.accesses - lookups, {access.rows for access in lookups}
     width = max((access.columns for access in lookups), default=math.inf)
     vocabularies |= {access.columns for access in products if access.columns >= _WIDEST_MODEL}
@@ -94,8 +106,7 @@ def output_layers(flows: Flows) -> set[int]:
         widens = a.rows > max(a.columns, width)
         return widens or a.rows in vocabularies or a.rows >= _VOCABULARY_RATIO * a.columns
 
-    last = filter(gives_logits, products - flows.fed)
-    return _leaves(last) | (_leaves(lookups) & _leaves(products))
+    return set(filter(gives_logits, products - flows.fed))
 
 
 def formats_for(bulk: Format, k: int, is_output: bool) -> list[Format]:

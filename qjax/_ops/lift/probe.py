@@ -2,20 +2,17 @@
 
 import dataclasses
 import math
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from qjax._ops.lift.followed import Followed, Use, indexes_rows, may_be_positions, owners_of_rows
+from qjax._ops.lift.followed import Followed, Use, indexes_rows, may_be_positions
 from qjax._ops.lift.roles import Access, marked
-from qjax._ops.quantize import Axes
-from qjax.formats.qarray.axes import inverse, matching_runs
+from qjax.formats.qarray.axes import matching_runs
 from qjax.formats.qarray.layout import gathered
 
 Source = tuple[int, int]  # A leaf's number, and one of its axes.
@@ -34,6 +31,16 @@ class Reading(NamedTuple):
     is_lookup: bool
 
 
+class Listener(Protocol):
+    """What a calibration's `Recorder` is to a probe."""
+
+    def are_columns(self, sources: frozenset[Source]) -> bool: ...
+
+    def record(self, slots: jax.Array, x: jax.Array) -> None: ...
+
+    def record_routed(self, slots: jax.Array, x: jax.Array, sizes: jax.Array) -> None: ...
+
+
 _MOST_LAYERS = 255  # One vector of no more than so many is a layer's bias, and not a table's row.
 _STATIC = {"static": True}
 
@@ -47,7 +54,7 @@ class Probe(Followed):
       slots: int32 that broadcasts to `array`: where each weight's activations are added up.
       sources: for each axis, those of the leaves that it runs along.
       report: is told a leaf's number, and a `Reading` or any other `Use`.
-      activations: in a calibration, where the slots are.
+      recorder: in a calibration, is shown the activations.
       indexed: the leaves' axes of which an item was picked.
       row_sources: if these may be rows of a table, the axes that a row runs along.
       table: that table's rows and columns.
@@ -58,7 +65,7 @@ class Probe(Followed):
     slots: jax.Array
     sources: tuple[frozenset[Source], ...] = dataclasses.field(metadata=_STATIC)
     report: Callable[[int, Reading | Use], None] | None = dataclasses.field(metadata=_STATIC)
-    activations: "Activations | None" = dataclasses.field(default=None, metadata=_STATIC)
+    recorder: Listener | None = dataclasses.field(default=None, metadata=_STATIC)
     indexed: tuple[Source, ...] = dataclasses.field(default=(), metadata=_STATIC)
     row_sources: frozenset[Source] = dataclasses.field(default=frozenset(), metadata=_STATIC)
     table: tuple[int, int] = dataclasses.field(default=(0, 0), metadata=_STATIC)
@@ -169,8 +176,9 @@ class Probe(Followed):
         y = lax.dot_general(*((lhs, rhs) if on_left else (rhs, lhs)), **parameters)
         if not free or not columns.isdisjoint(rows | self._along(batch)):
             return y
-        if self.activations and self.activations.are_columns(columns):
-            self._count(x, dict(zip((*x_batch, *x_summed), (*batch, *summed), strict=True)))
+        if self.recorder and self.recorder.are_columns(columns):
+            slots = _in_three_axes(self._slots_along((*batch, *summed)), batch, summed)
+            self.recorder.record(slots, _in_three_axes(rhs, x_batch, x_summed))
         stack = [s for s in (*self.indexed, *sorted(self._along(batch))) if s not in rows]
         return self._reported(columns, stack, self._sizes(free, summed), y, x)
 
@@ -178,24 +186,9 @@ class Probe(Followed):
         columns, y = self.sources[1], lax.ragged_dot(x, self.array, sizes, **parameters)
         if not columns.isdisjoint(self._along([0, 2])):
             return y
-        if self.activations and self.activations.are_columns(columns):
-            squares = jnp.square(x.astype(jnp.float32))
-            sums = jax.ops.segment_sum(squares, owners_of_rows(sizes, len(x)), len(sizes))
-            jax.debug.callback(
-                self.activations.add, self.slots, sums[..., None], sizes[:, None, None]
-            )
+        if self.recorder and self.recorder.are_columns(columns):
+            self.recorder.record_routed(self._slots_along([0, 1]).mT, gathered(x), sizes)
         return self._reported(columns, self._indexing(0), self._sizes([2], [1]), y, x)
-
-    def _count(self, x: jax.Array, partners: dict[int, int]) -> None:
-        """Adds up the squares of x, of which `partners` says the axes that meet the weights'."""
-        assert self.activations
-        own = tuple(axis for axis in range(x.ndim) if axis not in partners)
-        squares = gathered(jnp.square(x.astype(jnp.float32)).sum(own))
-        places = [partners[axis] for axis in sorted(partners)]
-        sizes = [size if axis in places else 1 for axis, size in enumerate(self.shape)]
-        squares = squares.transpose(np.argsort(places).tolist()).reshape(sizes)
-        count = math.prod(x.shape[axis] for axis in own)
-        jax.debug.callback(self.activations.add, self.slots, squares, np.float32(count))
 
     def _reported(
         self,
@@ -228,39 +221,8 @@ class Probe(Followed):
         return self._looked_up() if use.adds or not self.sliced else self.array
 
 
-class Activations:
-    """The sums of squares that a calibration finds: a slot for each column of each matrix."""
-
-    def __init__(self, layouts: Mapping[int, tuple[tuple[int, ...], Axes]]) -> None:
-        self._axes = {number: axes for number, (_, axes) in layouts.items()}
-        self._slots, total = {}, 0
-        for number, (shape, axes) in layouts.items():
-            sizes = [shape[axis] for axis in (*axes.stack, *axes.columns)]
-            self._slots[number] = np.arange(total, total := total + math.prod(sizes)).reshape(sizes)
-        self._sums, self._counts, self._lock = np.zeros(total), np.zeros(total), threading.Lock()
-
-    def probe(self, array: jax.Array, number: int) -> Probe:
-        axes = self._axes[number]
-        rows = range(len(axes.stack), len(axes.stack) + len(axes.rows))
-        slots = np.expand_dims(self._slots[number], tuple(rows)).transpose(inverse(axes.stored))
-        probe = Probe.of(array, number, None)
-        return dataclasses.replace(probe, slots=jnp.asarray(slots, jnp.int32), activations=self)
-
-    def are_columns(self, sources: frozenset[Source]) -> bool:
-        """Whether these are just the axes that their leaves will be quantized along."""
-        numbers = {number for number, _ in sources}
-        return sources == {(n, axis) for n in numbers for axis in self._axes[n].columns}
-
-    def add(self, slots: Any, squares: Any, count: Any) -> None:
-        slots, squares, count = np.broadcast_arrays(slots, squares, count)
-        with self._lock:
-            np.add.at(self._sums, slots, squares.astype(np.float64))
-            np.add.at(self._counts, slots, count.astype(np.float64))
-
-    def are_finite(self) -> bool:
-        return bool(np.isfinite(self._sums).all())
-
-    def mean_squares(self) -> dict[int, np.ndarray]:
-        """Each leaf's importance, if any activation has met it."""
-        means = self._sums / np.maximum(self._counts, 1)
-        return {n: means[slots] for n, slots in self._slots.items() if self._counts[slots].any()}
+def _in_three_axes(operand: jax.Array, batch: Sequence[int], summed: Sequence[int]) -> jax.Array:
+    """An operand of `dot_general` as `[batch, all other axes, summed]`."""
+    runs = batch, [a for a in range(operand.ndim) if a not in (*batch, *summed)], summed
+    sizes = [math.prod(operand.shape[axis] for axis in run) for run in runs]
+    return gathered(operand).transpose([axis for run in runs for axis in run]).reshape(sizes)

@@ -70,3 +70,11 @@ def pack_values(format: Format, field: Field, values: jax.Array) -> jax.Array:
     values = values.reshape(rows // TILE, TILE, blocks * field.words, len(shifts))
     words = jnp.sum(values << shifts.reshape(1, 1, 1, -1), axis=-1, dtype=jnp.int32)
     return words.astype(field.word_dtype).swapaxes(-1, -2)
+
+
+def unpack_values(format: Format, field: Field, words: jax.Array) -> jax.Array:
+    """The inverse of `pack_values`."""
+    shifts = field.shifts(format.block_size).astype(np.int32).reshape(1, 1, 1, -1)
+    by_row = words.swapaxes(-1, -2).astype(jnp.int32)[..., np.newaxis]
+    values = (by_row >> shifts) & np.uint32(2**field.width - 1).view(np.int32)
+    return values.reshape(len(words) * TILE, -1, field.count)
