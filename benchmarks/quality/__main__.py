@@ -4,7 +4,7 @@ from benchmarks.support import command
 
 SUITES = {
     "published": ("published:main", "five published models, with default arguments"),
-    "calibration": ("calibration:main", "GPT-2's perplexity with and without calibration"),
+    "calibration": ("calibration:main", "GPT-2's perplexity with and without an importance matrix"),
     "feedback": ("feedback:main", "error feedback beside an importance matrix"),
     "budget": ("budget:main", "GGUF files by a bit budget, beside llama.cpp's mixes"),
     "scales": ("scales:main", "a 3-bit model before and after training its scales"),

@@ -1,4 +1,4 @@
-"""GPT-2's perplexity with and without calibration, on text that the calibration did not see.
+"""GPT-2's perplexity with and without an importance matrix, on text that it did not see.
 
 python -m benchmarks.quality calibration
 """
@@ -35,7 +35,7 @@ def perplexity(params):
 def plain_and_calibrated(params, format):
     seen = [(tokens,) for tokens in pieces("execmodel", "exceptions", count=4)]
     return [
-        qjax.quantize_params(models.gpt2, params, *seen[0], format=format, calibration=batches)
+        qjax.quantize_params(models.gpt2, params, *seen[0], format=format, calibration=batches, feedback=False)
         for batches in (None, seen)
     ]
 

@@ -21,8 +21,9 @@ from qjax.formats.decode import decode, decode_rows, weight_at
 from qjax.formats.field import EACH_BYTE, QUAD, EvenSigns, Field
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
-from qjax.formats.qarray.layout import TILE, Words, as_one_stack, pack_values, unpack_values
+from qjax.formats.qarray.layout import TILE, Words, pack_values, unpack_values
 from qjax.formats.qarray.tiles import from_tiles, rows_of_tiles, tiles_in_matrix
+from qjax.formats.qarray.views import stored_matrices
 
 Values = dict[str, jax.Array]  # Of each field: `[count, rows]` in one block.
 
@@ -66,9 +67,9 @@ Hessians = Callable[[int], Hessian | None]
 def with_feedback(weights: jax.Array | QArray, rounded: QArray, hessians: Hessians) -> QArray:
     """`rounded`, which is `weights` `[*stack, N, K]` quantized, with less error in products."""
     format, matrices = rounded.format, []
-    starts = jax.tree.map(as_one_stack, rounded._words)
     if not rounded.size or (format.row_fields and not _code_fields(format)):
         return rounded
+    starts = stored_matrices(rounded)
     for matrix in range(math.prod(weights.shape[:-2])):
         words: Words = {name: stack[matrix] for name, stack in starts.items()}
         if (hessian := hessians(matrix)) is not None:
