@@ -16,6 +16,7 @@ from qjax._ops.options import options
 from qjax._ops.pallas_call import pallas_call
 from qjax._ops.qmatmul import qmatmul
 from qjax._ops.quantize import fake_quantize, quantize
+from qjax._ops.scales import scales, with_scales
 from qjax._ops.summary import Summary, summary
 from qjax._ops.take import take
 from qjax._ops.trees import dequantize_tree, quantize_tree
@@ -71,6 +72,7 @@ __all__ = [
     "quantize_tree",
     "save_gguf",
     "save_safetensors",
+    "scales",
     "shard",
     "split",
     "stack",
@@ -79,4 +81,5 @@ __all__ = [
     "testing",
     "to_bytes",
     "to_fields",
+    "with_scales",
 ]

@@ -7,12 +7,19 @@ import jax
 from jax.experimental import pallas as pl
 
 from qjax.formats.qarray import QArray
+from qjax.formats.qarray.checks import refuse_gradient
+from qjax.formats.qarray.floats import float_leaves
 from qjax.formats.qarray.layout import TILE, stored_shape
 from qjax.formats.qarray.views import is_whole_matrix, leaves_by_field
 from qjax.pallas import gemm
 from qjax.pallas.microkernels.floats import FloatMicrokernel
 
 __all__ = ["block_spec", "decode"]
+
+_NO_GRADIENT = (
+    "A kernel of your own has no gradient for the scales of its weights. Use qjax.qmatmul, or give "
+    "block_spec and the kernel jax.lax.stop_gradient(w)."
+)
 
 
 def block_spec(w: QArray, rows: int, index_map: Callable[..., Any]) -> Any:
@@ -27,6 +34,8 @@ def block_spec(w: QArray, rows: int, index_map: Callable[..., Any]) -> Any:
         )
     if rows < 1 or rows % TILE:
         raise ValueError(f"Rows are stored in tiles of {TILE}, so rows={rows} must be a multiple.")
+    if leaves := float_leaves(w):
+        refuse_gradient(leaves, _NO_GRADIENT)
 
     def spec(words: jax.Array) -> pl.BlockSpec:
         return pl.BlockSpec((rows // TILE, *words.shape[1:]), lambda *ids: (index_map(*ids), 0, 0))

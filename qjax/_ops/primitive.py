@@ -20,6 +20,8 @@ from qjax._compat.rules import (
     without_varying_checks,
 )
 from qjax._ops.call import Call
+from qjax._ops.scale_tangent import scale_tangent
+from qjax.formats.derivative import differentiable
 from qjax.formats.format import Format
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.layout import stored_shape
@@ -33,16 +35,21 @@ from qjax.pallas.routing import Routing
 
 # Operands: x, ids, and the words of each field in the format's order, as `Problem` describes.
 # But the words keep their leading axes until lowering: saved for the backward pass, a reshaped
-# array would be a copy.
+# array would be a copy. Any float leaves come last, and only the derivatives read those.
 product_p = Primitive("qmatmul")
 
 
 def product(x: jax.Array, ids: Any, *words: jax.Array, call: Call) -> jax.Array:
     """Binds `product_p`."""
     # In shard_map, it is the transpose of this cast that sums a gradient over the devices.
-    own, *others = (jax.typeof(a).manual_axis_type.varying for a in (x, ids, *words))
-    x = lax.pcast(x, tuple(sorted(own.union(*others) - own, key=str)), to="varying")
-    return product_p.bind(x, ids, *words, call=call)
+    axes = frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in (x, ids, *words)))
+
+    def varying(a: jax.Array) -> jax.Array:
+        missing = axes - jax.typeof(a).manual_axis_type.varying
+        return lax.pcast(a, tuple(sorted(missing, key=str)), to="varying")
+
+    leaves = [varying(a) if a.dtype == jnp.float32 else a for a in words]
+    return product_p.bind(varying(x), ids, *leaves, call=call)
 
 
 def multiply(call: Call, x: jax.Array, w: QArray, ids: Any) -> jax.Array:
@@ -63,7 +70,7 @@ def _results_of(call: Call, ids: int) -> int:
 
 
 def _by_field(format: Format, words: Sequence[Any]) -> dict[str, Any]:
-    return {field.name: array for field, array in zip(format.fields, words, strict=True)}
+    return {field.name: array for field, array in zip(format.fields, words, strict=False)}
 
 
 def problem_of(call: Call, x: Any, words: Sequence[Any]) -> Problem:
@@ -141,7 +148,15 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
     if call.activations != Activations.FLOAT and not call.transposed:
         # Straight through the rounding, and so by another kernel than config's.
         call = call.replace(activations=Activations.FLOAT, config=None)
-    return y, product(ad.instantiate_zeros(tangents[0]), *primals[1:], call=call)
+    (x, ids, *words), (dx, _, *of_words) = primals, tangents
+    assert call.format
+    is_constant = all(type(a) is ad.Zero or a.dtype != jnp.float32 for a in of_words)
+    if is_constant or is_empty(problem_of(call, x, words)):
+        return y, product(ad.instantiate_zeros(dx), ids, *words, call=call)
+    named, moving = (_by_field(differentiable(call.format), a) for a in (words, of_words))
+    moving = {n: a for n, a in moving.items() if type(a) is not ad.Zero and a.dtype == jnp.float32}
+    dy = scale_tangent(call, x, ids, named, moving).astype(y.dtype)
+    return y, dy if type(dx) is ad.Zero else dy + product(dx, ids, *words, call=call)
 
 
 def _transpose(dy: Any, x: Any, *weights: jax.Array, call: Call) -> list[Any]:

@@ -29,6 +29,7 @@ from qjax._ops.trees import map_shared
 from qjax.formats.qarray import QArray, is_qarray
 from qjax.formats.qarray.axes import Parts
 from qjax.formats.qarray.convert import dequantize
+from qjax.formats.qarray.floats import has_float_leaves
 from qjax.formats.qarray.join import concatenate
 from qjax.formats.qarray.reshape import with_rows_stacked
 from qjax.formats.qarray.views import copied
@@ -116,6 +117,10 @@ class Packed(Followed):
     paths: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     reaction: Reaction = dataclasses.field(metadata={"static": True})
     may_be_positions: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @property
+    def has_gradient(self) -> bool:
+        return has_float_leaves(self.weights)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -71,7 +71,8 @@ class QArray(Storage):
     def nbytes(self) -> int:
         """The memory that these weights take."""
         stored = self._matrices
-        matrix = sum(math.prod(a.shape[-3:]) * a.dtype.itemsize for a in stored._words.values())
+        words = [stored._words[field.name] for field in self.format.fields]
+        matrix = sum(math.prod(a.shape[-3:]) * a.dtype.itemsize for a in words)
         matrix += 4 * stored.shape[-1] * views.is_permuted(stored)
         return math.prod(stored.shape[:-2]) * matrix
 
@@ -192,14 +193,20 @@ class QArray(Storage):
     def tree_unflatten(cls, structure: Any, leaves: Iterable[Any]) -> "QArray":
         refuse_misread_vmap_axes(leaves := list(leaves))
         leaves = [_without_stale_mesh(leaf) for leaf in leaves]
-        for leaf in leaves:
+        names, own = (
+            [field.name for field in structure.leaf_format.fields],
+            len(structure.format.fields),
+        )
+        for leaf in leaves[:own] + leaves[len(names) :]:
             if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact):
                 raise TypeError(
                     f"A leaf of a {structure.format.name} QArray became {leaf.dtype}. Its leaves "
                     "are packed bits, which arithmetic and casts destroy. Keep QArrays out of "
                     "optimizers and casts, for example with is_leaf=qjax.is_qarray."
                 )
-        names = [field.name for field in structure.format.fields]
+        # Outside a trace no tangent is left to carry, so what a jit returns is an ordinary QArray.
+        if structure.float_leaves and all(map(_is_known, leaves[: len(names)])):
+            structure = dataclasses.replace(structure, float_leaves=False)
         index = leaves[len(names)] if structure.indexed_axes else None
         orders = one_permutation(leaves[-1], leaves[0]) if structure.permuted else None
         return cls(structure, dict(zip(names, leaves, strict=False)), index, orders)
@@ -328,6 +335,12 @@ def _check_inner_sizes(left: tuple[int, ...], right: tuple[int, ...]) -> None:
             f"Shapes {left} @ {right} do not match. Weights that are [N, K], as in "
             "GGUF files, multiply as x @ w.T or w @ v."
         )
+
+
+def _is_known(leaf: Any) -> bool:
+    """Whether `leaf` has values. The words of a tangent, which are `float0`, have none."""
+    is_array = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
+    return is_array and leaf.dtype != jax.dtypes.float0
 
 
 def _without_stale_mesh(leaf: Any) -> Any:

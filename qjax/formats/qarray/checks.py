@@ -20,7 +20,7 @@ def check_extent(shape: Sequence[int]) -> None:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def refuse_gradient(values: jax.Array, message: str) -> jax.Array:
+def refuse_gradient(values: Any, message: str) -> Any:
     """The identity. Without it, a gradient through the stored integers would silently be zero."""
     return values
 

@@ -12,14 +12,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from qjax.formats import registry
-from qjax.formats.decode import decode_rows, offset_at, weight_at
+from qjax.formats.decode import offset_at, weight_at
 from qjax.formats.format import Format
 from qjax.formats.qarray import layout, repack
 from qjax.formats.qarray.array import QArray, is_qarray
 from qjax.formats.qarray.axes import Parts, reshaped
 from qjax.formats.qarray.checks import check_extent
 from qjax.formats.qarray.permutation import with_column_order
-from qjax.formats.qarray.rows import drop_padding_rows
+from qjax.formats.qarray.rows import decoded, drop_padding_rows
 from qjax.formats.qarray.structure import Structure
 from qjax.formats.qarray.untiled import as_stored, check_rows_come_last
 from qjax.formats.qarray.views import in_stored_order, is_permuted, materialize
@@ -158,7 +158,7 @@ def _dequantize(
 ) -> jax.Array:
     parts = Parts.of(w)
     w = materialize(in_stored_order(parts.matrices))
-    tiles = decode_rows(w.format, w._words, value_at).astype(dtype)
+    tiles = decoded(w, w._words, value_at).astype(dtype)
     rows = jax.lax.collapse(tiles.swapaxes(-1, -2), -3, -1)
     values = drop_padding_rows(w, rows, axis=-2)[..., : w.shape[-1]]
     if is_permuted(parts.matrices):

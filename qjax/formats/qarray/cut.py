@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from qjax.formats.format import Format
 from qjax.formats.qarray import views
 from qjax.formats.qarray.axes import Parts
+from qjax.formats.qarray.floats import has_float_leaves, with_float_leaves
 from qjax.formats.qarray.indices import Indices, is_scalar, read_entry, select
 from qjax.formats.qarray.layout import Words, gathered
 from qjax.formats.qarray.place import (
@@ -67,16 +68,21 @@ def update(w: Weights, entries: tuple[Any, ...], values: Any, quantize: Quantize
         )
     matrices = parts.matrices
     matrices = views.materialize(matrices) if views.is_view(matrices) else matrices
+    is_traced = any(isinstance(a, Storage) and has_float_leaves(a) for a in (w, values))
+
+    def alike(weights: Weights) -> Weights:
+        return with_float_leaves(weights) if is_traced else weights
+
     if isinstance(values, Storage):
         values = reshape(values, _aligned(values.shape, selection.shape))
-        words = _packed_rows(w, values, selection.shape, columns)
+        words = _packed_rows(w, alike(values), selection.shape, columns)
     else:
         values = _as_real(values)
         values = values.reshape(_aligned(values.shape, selection.shape))
         rows = _dense_rows(matrices, place, values, selection.shape, columns)
-        words = row_words(quantize(rows.reshape(-1, rows.shape[-1]), w.format))
+        words = row_words(alike(quantize(rows.reshape(-1, rows.shape[-1]), w.format)))
         words = {name: a.reshape(*rows.shape[:-1], a.shape[-1]) for name, a in words.items()}
-    updated = scatter(matrices, written_rows(matrices, place, selection), words)
+    updated = scatter(alike(matrices), written_rows(matrices, place, selection), words)
     return updated._arranged(w._arrangement)
 
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from qjax.formats import registry
 from qjax.formats.field import EvenSigns, Field, UpperBits, bits_of
@@ -17,7 +16,8 @@ from qjax.formats.format import Format
 from qjax.formats.qarray.array import QArray
 from qjax.formats.qarray.checks import check_extent, refuse_gradient
 from qjax.formats.qarray.convert import from_bytes, to_bytes
-from qjax.formats.qarray.layout import gathered
+from qjax.formats.qarray.floats import float_leaves
+from qjax.formats.qarray.layout import gathered, values_in_row
 from qjax.formats.qarray.rows import in_tiles
 from qjax.formats.qarray.structure import Structure
 from qjax.formats.qarray.untiled import PERMUTATION, as_stored, row_words
@@ -27,7 +27,11 @@ _PERMUTATION = "permutation"
 _ROUNDING_ERROR = 2**-6  # The most that a field may lose to underflow, relative to its largest.
 _NO_GRADIENT = (
     "qjax.from_fields has no gradient, since it stores floats as their bits. To train a scale, "
-    "multiply the product by it, or pass jax.lax.stop_gradient(values) if the field is frozen."
+    "use qjax.with_scales, or pass jax.lax.stop_gradient(values) if the field is frozen."
+)
+_NO_GRADIENT_OF_FIELDS = (
+    "qjax.to_fields has no gradient. Use qjax.scales for the float fields, or pass "
+    "jax.lax.stop_gradient(w)."
 )
 
 
@@ -43,7 +47,10 @@ def to_fields(w: QArray) -> dict[str, jax.Array]:
         raise ValueError(
             f"to_fields takes weights [..., N, K], not {w!r}. A single row is w[None]."
         )
-    return _to_fields(as_stored(w))
+    fields = _to_fields(as_stored(w))
+    if leaves := float_leaves(w):
+        fields, _ = refuse_gradient((fields, leaves), _NO_GRADIENT_OF_FIELDS)
+    return fields
 
 
 def from_fields(format: str | Format, fields: Mapping[str, Any]) -> QArray:
@@ -88,11 +95,6 @@ def parts_of(format: Format) -> dict[str, list[Field]]:
     return {fields[0].name: fields for fields in parts}
 
 
-def _count(format: Format, field: Field, k: int) -> int:
-    """How many values a field has in a row of `k` weights."""
-    return field.count if field.per_row else pl.cdiv(k * field.count, format.block_size)
-
-
 @jax.jit
 def _to_fields(w: QArray) -> dict[str, jax.Array]:
     format, words = w.format, row_words(w)
@@ -103,7 +105,7 @@ def _to_fields(w: QArray) -> dict[str, jax.Array]:
         shifts = field.shifts(format.block_size).astype(np.uint32)
         values = stored >> lax.broadcast_to_rank(shifts, stored.ndim)
         values = lax.collapse(values & np.uint32(2**field.width - 1), -2)
-        return values[..., : _count(format, field, w.shape[-1])]
+        return values[..., : values_in_row(format, field, w.shape[-1])]
 
     fields = {}
     for name, (field, *upper) in parts_of(format).items():
@@ -125,7 +127,7 @@ def _from_fields(
         values = bits_of(values) if jnp.issubdtype(values.dtype, jnp.floating) else values
         *outer, count = values.shape
         field = parts[0]
-        missing = _count(format, field, k + -k % format.block_size) - count
+        missing = values_in_row(format, field, k + -k % format.block_size) - count
         # Padding is what zeros in a file give.
         padding = [*((0, 0) for _ in outer), (0, missing)]
         filler = np.uint32(field.signed << (field.width - 1))
@@ -153,7 +155,7 @@ def _shape_of(format: Format, arrays: Mapping[str, Any]) -> tuple[int, ...]:
     k = count * format.block_size // finest.count
     registry.check_row_length(format, k)
     for name, (field, *_) in parts_of(format).items():
-        if arrays[name].shape != (shape := (*outer, _count(format, field, k))):
+        if arrays[name].shape != (shape := (*outer, values_in_row(format, field, k))):
             raise ValueError(
                 f"{finest.name!r} makes these {format.name} weights of shape {(*outer, k)}, so "
                 f"{name!r} must have the shape {shape}, not {arrays[name].shape}."

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from qjax.formats.qarray.array import QArray
 from qjax.formats.qarray.axes import Parts, is_as_stored
+from qjax.formats.qarray.floats import has_float_leaves, with_float_leaves
 from qjax.formats.qarray.layout import TILE
 from qjax.formats.qarray.shard import is_sharded
 from qjax.formats.qarray.untiled import PERMUTATION, from_row_words, row_words
@@ -124,6 +125,8 @@ def _of_one_format(function: str, items: Iterable[Any]) -> list[QArray]:
                 f"Of items 0 and {position}, only one has its columns stored in another order. "
                 "Keep these in a list, or requantize with qjax.quantize."
             )
+    if any(map(has_float_leaves, ws)):
+        ws = list(map(with_float_leaves, ws))
     dtype = jnp.result_type(*(w.dtype for w in ws))
     return [w.astype(dtype) for w in ws]
 

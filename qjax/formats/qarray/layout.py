@@ -45,6 +45,11 @@ def words_of_blocks(field: Field, first: Any, count: int) -> pl.Slice:
     return pl.ds(first * field.words, count * field.words)
 
 
+def values_in_row(format: Format, field: Field, k: int) -> int:
+    """How many values a field has in a row of `k` weights."""
+    return field.count if field.per_row else pl.cdiv(k * field.count, format.block_size)
+
+
 def stored_shape(format: Format, words: Mapping[str, Any]) -> tuple[int, ...]:
     """The inverse of `word_types`: `[..., N, K]`, with the rows and columns that are padding."""
     field = format.block_fields[0]

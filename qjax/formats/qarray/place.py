@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.formats.format import Format
 from qjax.formats.qarray import views
 from qjax.formats.qarray.axes import Parts
 from qjax.formats.qarray.indices import Indices, Selection
@@ -81,10 +80,10 @@ def _blocks_of(w: Storage, selection: Selection) -> Indices:
     return (starts + traced[::size]) // size
 
 
-def _by_blocks(format: Format, words: Words, place: Place) -> dict[str, tuple[jax.Array, Any]]:
+def _by_blocks(w: Storage, words: Words, place: Place) -> dict[str, tuple[jax.Array, Any]]:
     """Each field as `[..., tiles, runs, words in a run, TILE]`, and which of the runs are meant."""
     found = {}
-    for field in format.fields:
+    for field in w._structure.leaf_format.fields:
         *outer, count, lanes = (a := words[field.name]).shape
         if field.per_row:  # Weights that are split along K have a copy in each part.
             runs, run = np.arange(count // field.words, dtype=np.int32), field.words
@@ -112,7 +111,7 @@ def _whole_sharding(a: jax.Array) -> Any:
 def gather(matrices: Storage, place: Place) -> dict[str, jax.Array]:
     place = jax.tree.map(gathered, place)
     words, stored = {}, views.checked_words(matrices)
-    for name, (a, runs) in _by_blocks(matrices.format, stored, place).items():
+    for name, (a, runs) in _by_blocks(matrices, stored, place).items():
         picked = a.at[_index(matrices, place, runs)].get(out_sharding=_whole_sharding(a))
         words[name] = jax.lax.collapse(picked, -2)
     if views.is_permuted(matrices):
@@ -147,7 +146,7 @@ def scatter(matrices: Weights, place: Place, words: Words) -> Weights:
     views.checked_words(matrices)
     words = jax.tree.map(gathered, words)
     updated = {}
-    for name, (a, runs) in _by_blocks(matrices.format, matrices._words, place).items():
+    for name, (a, runs) in _by_blocks(matrices, matrices._words, place).items():
         *outer, count = words[name].shape
         new = words[name].reshape(*outer, count // a.shape[-2], a.shape[-2])
         sharding = jax.typeof(a).sharding if _whole_sharding(a) else None

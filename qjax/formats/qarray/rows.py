@@ -1,12 +1,14 @@
 """A QArray's rows, which are stored in segments of whole tiles, and in whole blocks."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.formats.decode import decode_rows
-from qjax.formats.qarray.layout import TILE, gathered, tiles_for, words_of_blocks
+from qjax.formats.decode import decode_rows, weight_at
+from qjax.formats.qarray.layout import TILE, Words, gathered, tiles_for, words_of_blocks
 from qjax.formats.qarray.storage import Storage
 from qjax.formats.qarray.views import materialize, matrix_ids, stored_matrices
 
@@ -58,6 +60,15 @@ def tile_and_lane(w: Storage, rows: jax.Array | np.ndarray) -> tuple[jax.Array, 
     return segment * tiles_for(segment_rows) + row // TILE, row % TILE
 
 
+def decoded(w: Storage, words: Words, value_at: Callable[..., jax.Array] = weight_at) -> jax.Array:
+    """`decode_rows` of some of `w`'s words. A gradient for the scales keeps only those."""
+
+    def decode(words: Words) -> jax.Array:
+        return decode_rows(w._structure.leaf_format, words, value_at)
+
+    return jax.checkpoint(decode)(words) if w._structure.float_leaves else decode(words)
+
+
 def rows_at(w: Storage, rows: jax.Array) -> jax.Array:
     """The float32 `rows` of a matrix. Those out of range are some other row."""
     tile, lane = tile_and_lane(w, jnp.clip(rows, 0, w.shape[0] - 1))
@@ -66,7 +77,7 @@ def rows_at(w: Storage, rows: jax.Array) -> jax.Array:
         name: a.at[matrix, tile, :, lane].get(mode="clip")[..., np.newaxis]
         for name, a in stored_matrices(w).items()
     }
-    return decode_rows(w.format, words)[..., : w.shape[1], 0]
+    return decoded(w, words)[..., : w.shape[1], 0]
 
 
 def column_at(w: Storage, column: jax.Array) -> jax.Array:
@@ -74,10 +85,10 @@ def column_at(w: Storage, column: jax.Array) -> jax.Array:
     block, place = jnp.divmod(column, w.format.block_size)
     stored = jax.tree.map(gathered, materialize(w)._words)
     words = {}
-    for field in w.format.fields:
+    for field in w._structure.leaf_format.fields:
         along_k = words_of_blocks(field, block, 1)
         words[field.name] = lax.dynamic_slice_in_dim(
             stored[field.name], along_k.start, field.words, axis=-2
         )
-    tiles = lax.dynamic_index_in_dim(decode_rows(w.format, words), place, -2, keepdims=False)
+    tiles = lax.dynamic_index_in_dim(decoded(w, words), place, -2, keepdims=False)
     return drop_padding_rows(w, lax.collapse(tiles, -2), axis=-1)

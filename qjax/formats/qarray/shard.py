@@ -64,7 +64,7 @@ def _shard_matrices(w: QArray, sharding: NamedSharding, spec: Spec) -> QArray:
         field.name: jnp.tile(w._words[field.name], (parts[-1], 1))
         if field.per_row
         else w._words[field.name]
-        for field in w.format.fields
+        for field in w._structure.leaf_format.fields
     }
     placed = jax.device_put(words, sharding.update(spec=partition_spec(spec)))
     orders = jax.device_put(w._permutation, sharding.update(spec=partition_spec(spec[:-2])))

@@ -25,6 +25,7 @@ class Storage:
 
     _structure: Structure
     # Each field as [*index.shape, *indexed axes, *visible axes, tiles, words along K, TILE].
+    # Any float leaves come last.
     _words: dict[str, jax.Array]
     # Only in a view: the position along the indexed axes, flattened, and within their range.
     _index: ViewIndex | None
@@ -39,7 +40,7 @@ class Storage:
         permutation: jax.Array | None = None,
     ) -> None:
         self._structure = structure
-        self._words = {field.name: words[field.name] for field in structure.format.fields}
+        self._words = {field.name: words[field.name] for field in structure.leaf_format.fields}
         self._index = index
         self._permutation = permutation if structure.permuted else None
         optional = [index] * bool(structure.indexed_axes) + [permutation] * structure.permuted

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 from qjax.formats import registry
+from qjax.formats.derivative import differentiable
 from qjax.formats.format import Format
 from qjax.formats.qarray.layout import LAYOUT_VERSION
 
@@ -26,6 +27,7 @@ class Structure:
         the leaves' types name the mesh but not this.
       dtype: the name of the type that the weights stand for.
       permuted: whether a leaf says in which order the columns are stored.
+      float_leaves: whether leaves beside the words carry the tangents of the float fields.
     """
 
     __module__ = "qjax.formats.qarray"
@@ -37,12 +39,20 @@ class Structure:
     spec: Spec = ()
     dtype: str = "float32"
     permuted: bool = False
+    float_leaves: bool = False
+
+    @property
+    def leaf_format(self) -> Format:
+        """The format whose fields are the words and any float leaves."""
+        return differentiable(self.format) if self.float_leaves else self.format
 
     def serialize(self) -> bytes:
         fields = vars(self) | {
             "format": registry.stored_name(self.format),
             "layout": LAYOUT_VERSION,
         }
+        if not self.float_leaves:  # So that a release without them reads it.
+            fields.pop("float_leaves", None)
         return json.dumps(fields).encode()
 
     @classmethod

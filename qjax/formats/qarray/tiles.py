@@ -7,12 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.formats.decode import decode_rows, gather
+from qjax.formats.decode import gather
 from qjax.formats.format import Format
 from qjax.formats.qarray.array import QArray
+from qjax.formats.qarray.checks import refuse_gradient
 from qjax.formats.qarray.layout import TILE, Words, tiles_for, word_types
+from qjax.formats.qarray.rows import decoded
 from qjax.formats.qarray.structure import Structure
 from qjax.formats.qarray.views import matrix_ids, stored_matrices
+
+_NO_GRADIENT = (
+    "qjax.quantize has no gradient for the scales of the weights that it requantizes. Requantize "
+    "before qjax.with_scales, or pass jax.lax.stop_gradient(weights)."
+)
 
 
 def _segment_rows(weights: jax.Array | QArray) -> int:
@@ -64,5 +71,7 @@ def _dense_rows(weights: jax.Array, matrix: jax.Array, tile: jax.Array) -> jax.A
 def _stored_rows(weights: QArray, matrix: jax.Array, tile: jax.Array) -> jax.Array:
     ids = gather(matrix_ids(weights).ravel(), matrix)
     words = {name: a.at[ids, tile].get(mode="clip") for name, a in stored_matrices(weights).items()}
-    columns = decode_rows(weights.format, words)[:, : weights.shape[-1]]
+    columns = decoded(weights, words)[:, : weights.shape[-1]]
+    if weights._structure.float_leaves:
+        columns = refuse_gradient(columns, _NO_GRADIENT)
     return lax.collapse(columns.swapaxes(1, 2), 0, 2)

@@ -28,13 +28,13 @@ def without_columns(shape: Sequence[int], column_axes: Sequence[int]) -> Sizes:
 @jax.jit
 def row_words(w: Storage) -> dict[str, jax.Array]:
     parts = Parts.of(w)
-    matrices = jax.tree.map(gathered, materialize(parts.matrices))
+    matrices = materialize(parts.matrices)
     by_row = {
         name: drop_padding_rows(matrices, lax.collapse(a.swapaxes(-1, -2), -3, -1), axis=-2)
-        for name, a in matrices._words.items()
+        for name, a in jax.tree.map(gathered, matrices._words).items()
     }
     if matrices._permutation is not None:
-        each_row = jnp.expand_dims(matrices._permutation, -2)
+        each_row = jnp.expand_dims(gathered(matrices._permutation), -2)
         by_row[PERMUTATION] = jnp.broadcast_to(each_row, matrices.shape)
     outer = (*parts.factors[: -len(parts.columns)], *(1 for _ in parts.columns))
     return {

@@ -106,7 +106,7 @@ def stored_matrices(w: Storage) -> dict[str, jax.Array]:
 
 def checked_words(w: Storage) -> dict[str, jax.Array]:
     """The leaves, sure to agree with each other, since a kernel trusts their sizes."""
-    format, words = w.format, dict(w._words)
+    format, words = w._structure.leaf_format, dict(w._words)
     k = w.shape[-1]
     first = words[format.block_fields[0].name]
     refuse_vmap_within_matrices(first)
