@@ -49,7 +49,7 @@ def gather_qmatmul(
       activations, precision, preferred_element_type, backend, config: as in `qmatmul`.
 
     Returns:
-      `[T, U, N]`, differentiable in x.
+      `[T, U, N]`, differentiable in x, and through `with_scales` in the scales.
     """
     options = static_options(activations, precision, preferred_element_type, backend, config)
     return _gather_qmatmul(x, experts, as_indices(ids), options)

@@ -44,7 +44,7 @@ def qmatmul(
       config: how that backend divides its work.
 
     Returns:
-      `[..., N]`, differentiable in x and bias.
+      `[..., N]`, differentiable in x and bias, and through `with_scales` in the scales.
     """
     options = static_options(
         activations, precision, preferred_element_type, backend, config, (x, w)

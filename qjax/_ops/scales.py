@@ -79,8 +79,7 @@ def _are_same(first: Floats, second: Floats) -> bool:
     def equal(a: Any, b: Any) -> bool:
         if a is b or isinstance(a, jax.core.Tracer) or isinstance(b, jax.core.Tracer):
             return a is b
-        same = a.dtype == b.dtype and jnp.array_equal(a, b)
-        return not isinstance(same, jax.core.Tracer) and bool(same)
+        return a.dtype == b.dtype and _is_known_true(jnp.array_equal(a, b))
 
     return first.keys() == second.keys() and all(equal(first[key], second[key]) for key in first)
 
@@ -136,15 +135,14 @@ def _replaced(path: KeyPath, matrices: QArray, floats: Floats) -> QArray:
         narrowed = {name: values.astype(np.float32) for name, values in floats.items()}
     result, lost = replace_floats(matrices, narrowed)
     for field in float_fields(matrices.format):
-        if field.name not in lost or isinstance(wrong := lost[field.name], jax.core.Tracer):
-            continue
-        if not isinstance(is_wrong := wrong.any(), jax.core.Tracer) and is_wrong:
-            at = tuple(map(int, np.argwhere(np.asarray(wrong))[0]))
-            values = floats[field.name]
-            value = np.asarray(
-                values if isinstance(values, np.ndarray) else lax.stop_gradient(values)
-            )[at]
+        if field.name in lost and _is_known_true(lost[field.name].any()):
+            at = tuple(map(int, np.argwhere(np.asarray(lost[field.name]))[0]))
+            value = np.asarray(lax.stop_gradient(floats[field.name]))[at]
             reason = f"too large for {field.dtype}" if np.isfinite(value) else "and must be finite"
             where = keystr((*path, DictKey(field.name)))
             raise ValueError(f"scales{where}{list(at)} is {value}, {reason}.")
     return result
+
+
+def _is_known_true(condition: jax.Array) -> bool:
+    return not isinstance(condition, jax.core.Tracer) and bool(condition)

@@ -35,8 +35,9 @@ def _half_ue4m3(bits: jax.Array) -> jax.Array:
 
 def _half_quotient(bits: jax.Array, divisor: jax.Array) -> jax.Array:
     # Rows that are only padding would be 0 / 0. And a divisor that varies stays a divisor, where
-    # XLA would multiply by the reciprocal.
-    return float8_e4m3(bits) / jnp.where(bits == 0, 1.0, float32(divisor)) * 0.5
+    # XLA would multiply by the reciprocal. A sound one divides a zero too, for the derivative.
+    value = float32(divisor)
+    return float8_e4m3(bits) / jnp.where((bits != 0) | (value > 0), value, 1.0) * 0.5
 
 
 IQ4_NL = Format(
@@ -102,7 +103,7 @@ NVFP4 = Format(
     ggml_type=40,
     block_size=64,
     fields=(
-        Field("d", packed(byte=0, count=4, bits=8)),
+        Field("d", packed(byte=0, count=4, bits=8), dtype=jnp.float8_e4m3fn),
         Field("codes", packed(byte=4, count=64, bits=4, run=8)),
     ),
     decode=lambda f: Terms(f.codes, _half_ue4m3(f.d)),

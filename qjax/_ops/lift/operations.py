@@ -18,7 +18,9 @@ from qjax._ops.lift.followed import Followed, all_dense, is_followed
 from qjax._ops.lift.holes import WithHoles
 from qjax._ops.lift.interpreter import Decoded, Refused, Rule, Site, rule
 from qjax._ops.lift.low_rank import THIN, is_thin
+from qjax.formats.qarray import is_qarray
 from qjax.formats.qarray.axes import inverse
+from qjax.formats.qarray.floats import without_float_leaves
 from qjax.formats.qarray.layout import gathered
 
 _MUCH_LARGER = 4
@@ -57,7 +59,10 @@ def _unchanged(site: Site, w: Followed, **parameters: Any) -> Followed:
 
 @_rule(jax_p.stop_gradient_p)
 def _stop_gradient(site: Site, w: Followed) -> Followed:
-    return lax.stop_gradient(w) if w.has_gradient else w
+    def constant(leaf: Any) -> Any:
+        return without_float_leaves(leaf) if is_qarray(leaf) else lax.stop_gradient(leaf)
+
+    return jax.tree.map(constant, w, is_leaf=is_qarray) if w.has_gradient else w
 
 
 @_rule(jax_p.optimization_barrier_p)

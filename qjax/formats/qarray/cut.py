@@ -70,7 +70,7 @@ def update(w: Weights, entries: tuple[Any, ...], values: Any, quantize: Quantize
     matrices = views.materialize(matrices) if views.is_view(matrices) else matrices
     is_traced = any(isinstance(a, Storage) and has_float_leaves(a) for a in (w, values))
 
-    def alike(weights: Weights) -> Weights:
+    def alike(weights: Any) -> Any:
         return with_float_leaves(weights) if is_traced else weights
 
     if isinstance(values, Storage):

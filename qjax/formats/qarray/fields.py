@@ -56,6 +56,8 @@ def to_fields(w: QArray) -> dict[str, jax.Array]:
 def from_fields(format: str | Format, fields: Mapping[str, Any]) -> QArray:
     """The inverse of `to_fields`. Floats are rounded to their field's `dtype`.
 
+    A field of 8-bit floats also takes integers, which are its bits.
+
     Raises:
       ValueError: if a value does not fit its field. Under `jit`, an integer is clipped instead.
       TypeError: if a field is differentiated.
@@ -165,14 +167,15 @@ def _shape_of(format: Format, arrays: Mapping[str, Any]) -> tuple[int, ...]:
 
 def _checked(field: Field, width: int, values: Any) -> Any:
     """`values` in a type of the field's own size."""
-    is_float = field.float_dtype is not None
+    is_bytes = width == 8 and jnp.issubdtype(values.dtype, jnp.integer)  # NumPy has no float8.
+    is_float = field.float_dtype is not None and not is_bytes
     if not jnp.issubdtype(values.dtype, jnp.floating if is_float else jnp.integer):
         raise TypeError(
             f"The field {field.name!r} holds {field.float_dtype or 'unsigned integers'}, not "
             f"{values.dtype}. Cast it, or view it if those are its bits."
         )
     known = not isinstance(values, jax.core.Tracer)
-    if field.float_dtype is not None:
+    if is_float:
         with np.errstate(over="ignore"):
             rounded = values.astype(field.float_dtype)
         if known and values.dtype != rounded.dtype:

@@ -179,4 +179,5 @@ def _tiled_as(matrices: Storage, field: Field, like: jax.Array, by_row: jax.Arra
 def _placed_as(old: jax.Array, new: jax.Array) -> jax.Array:
     """Over automatic mesh axes, XLA is free to split a result in another way."""
     is_known = not any(isinstance(a, jax.core.Tracer) for a in (old, new))
-    return jax.device_put(new, old.sharding) if is_known and getattr(old, "committed", 0) else new
+    is_placed = is_known and isinstance(old, jax.Array) and old.committed
+    return jax.device_put(new, old.sharding) if is_placed else new
