@@ -13,7 +13,12 @@ from qjax._ops.trees import is_leaf, map_shared, map_tensors, one_level
 from qjax.formats.derivative import float_fields
 from qjax.formats.qarray import QArray, is_qarray
 from qjax.formats.qarray.axes import Parts
-from qjax.formats.qarray.floats import read_floats, replace_floats, shape_of_floats
+from qjax.formats.qarray.floats import (
+    has_float_leaves,
+    read_floats,
+    replace_floats,
+    shape_of_floats,
+)
 from qjax.formats.qarray.views import storage_key
 
 Floats = Mapping[str, Any]  # Arrays, by the name of their field.
@@ -43,6 +48,7 @@ def with_scales(tree: Any, scales: Any) -> Any:
     """`tree` with other `scales`, in which it is differentiable. The codes stay as they are.
 
     Each value is rounded to its field's type, and the gradient passes straight through that.
+    Traced scales add float leaves to a QArray. A call outside any trace leaves none.
 
     Args:
       tree: a QArray, or any pytree.
@@ -59,7 +65,8 @@ def with_scales(tree: Any, scales: Any) -> Any:
     results: dict[tuple[int, int], QArray] = {}
 
     def replace(path: KeyPath, w: Any) -> Any:
-        if not (floats := given.get(path)):
+        floats = given.get(path, {})
+        if not floats and not (is_qarray(w) and has_float_leaves(w)):
             return w
         parts, versions = Parts.of(w), earlier.setdefault(_key(w), [])
         matrices = next((made for other, made in versions if _are_same(floats, other)), None)

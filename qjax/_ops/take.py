@@ -13,6 +13,7 @@ from qjax._ops.call import as_traced, check_weights
 from qjax.formats.qarray import QArray
 from qjax.formats.qarray.axes import Parts, is_as_stored
 from qjax.formats.qarray.convert import decoded_dtype, dequantize
+from qjax.formats.qarray.floats import has_float_leaves
 from qjax.formats.qarray.indices import as_indices, positions
 from qjax.formats.qarray.layout import gathered
 from qjax.formats.qarray.mesh import Placement, placement_of
@@ -73,11 +74,12 @@ def _over_mesh(w: QArray, rows: jax.Array, placement: Placement) -> jax.Array:
     """Each row comes from the device that holds it. Summing bits keeps the sign of a zero."""
     n_axes, k_axes = placement.visible
     spec = placement.split_rows(rows, free=[True] * rows.ndim)
+    dtype = jnp.float32 if has_float_leaves(w) else jnp.int32  # No gradient passes through bits.
 
     def local(part: QArray, rows: jax.Array) -> jax.Array:
         rows -= lax.axis_index(n_axes) * len(part)
         here = lax.expand_dims((rows >= 0) & (rows < len(part)), [-1])
-        return jnp.where(here, rows_at(part, rows).view(jnp.int32), 0)
+        return jnp.where(here, rows_at(part, rows).view(dtype), 0)
 
-    bits = placement.run(local, w, (rows, spec), result=(*spec, k_axes), summed=n_axes)
-    return bits.view(jnp.float32)
+    total = placement.run(local, w, (rows, spec), result=(*spec, k_axes), summed=n_axes)
+    return total.view(jnp.float32)

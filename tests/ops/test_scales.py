@@ -1,5 +1,6 @@
 """scales and with_scales: what they store, and the gradient against float64."""
 
+import copy
 import pickle
 
 import jax
@@ -104,10 +105,12 @@ def test_values_are_rounded_and_the_rest_stays(change):
     w, d = matrix().w, normal(N, 2)
     expected = qjax.to_bytes(w).reshape(N, 2, 20).copy()
     expected[..., :2] = d.astype(np.float16)[..., np.newaxis].view(np.uint8)
-    changed = change({"w": w, "left": w}, {"w": {"d": d, "m": None}, "left": None})
-    assert jax.tree.structure(changed["w"]) == jax.tree.structure(w)
-    np.testing.assert_array_equal(qjax.to_bytes(changed["w"]), expected.reshape(N, 40))
-    assert_same_leaves(changed["left"], w)
+    for _ in range(2):  # jit has another path for later calls.
+        changed = change({"w": w, "left": w}, {"w": {"d": d, "m": None}, "left": None})
+        np.testing.assert_array_equal(qjax.to_bytes(changed["w"]), expected.reshape(N, 40))
+        assert_same_leaves(changed["left"], w)
+    for plain in qjax.with_scales(changed, None), pickle.loads(pickle.dumps(changed)):
+        assert_same_leaves(plain["w"], qjax.from_bytes(expected, "q4_1", shape=(N, K)))
 
 
 def test_the_forward_pass_is_the_packed_product_of_the_rounded_scales():
@@ -155,13 +158,13 @@ def test_what_a_jit_returns_is_saved_as_any_other(tmp_path):
     tree = {"w": matrix().w}
     scales = times(2, qjax.scales(tree))
     trained, expected = jax.jit(qjax.with_scales)(tree, scales), qjax.with_scales(tree, scales)
-    assert_same_leaves(pickle.loads(pickle.dumps(trained)), expected)
+    np.testing.assert_array_equal(X @ trained["w"].T, X @ expected["w"].T)
     qjax.save_safetensors(tmp_path / "a.safetensors", trained)
     assert_same_leaves(qjax.load_safetensors(tmp_path / "a.safetensors")["w"], expected["w"])
     qjax.save_gguf(tmp_path / "a.gguf", trained, {"general.architecture": "test"})
     assert_same_leaves(qjax.load_gguf(tmp_path / "a.gguf")["w"], expected["w"])
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "orbax", trained)
+        checkpointer.save(tmp_path / "orbax", qjax.with_scales(trained, None))
         checkpointer.wait_until_finished()
         assert_same_leaves(checkpointer.restore(tmp_path / "orbax", tree), expected)
 
@@ -198,6 +201,7 @@ OF_A_MATRIX = {
     "tied embedding": lambda w, x: w[np.array([1, 39, 1])] @ w.T,
     "dequantize": lambda w, x: qjax.dequantize(w.T, x.dtype),
     "column": lambda w, x: w.T[np.array([5, 40])],
+    "deepcopy": lambda w, x: x @ copy.deepcopy(w).T,
     "astype": lambda w, x: x @ w.astype(x.dtype).T,
     "checkpoint": jax.checkpoint(lambda w, x: jnp.sin(x @ w.T / 8)),
     "cond": lambda w, x: lax.cond(x.sum() > 0, product, lambda w, x: -product(w, x), w, x),
@@ -385,8 +389,9 @@ def test_an_equinox_model_learns_with_optax():
         return optax.apply_updates(scales, updates), state
 
     state = (start := qjax.scales(model)), optimizer.init(start)
-    for _ in range(50):
-        state = step(*state)
+    with jax.numpy_dtype_promotion("standard"):
+        for _ in range(50):
+            state = step(*state)
     assert loss(state[0]) < loss(start) / 4
 
 

@@ -19,6 +19,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from qjax.formats import registry
 from qjax.formats.qarray import cut, reshape, views
 from qjax.formats.qarray.axes import Parts
+from qjax.formats.qarray.floats import without_untraced_leaves
 from qjax.formats.qarray.indices import Indices, entries_of, is_everything, is_scalar, read_entry
 from qjax.formats.qarray.layout import LAYOUT_VERSION, TILE, Words
 from qjax.formats.qarray.shard_map_guard import check_any_shard_map, guarded, one_permutation
@@ -164,7 +165,8 @@ class QArray(Storage):
         )
 
     def __getstate__(self) -> Any:
-        return self._structure.serialize(), self._words, self._index, self._permutation
+        w = without_untraced_leaves(self)
+        return w._structure.serialize(), w._words, w._index, w._permutation
 
     def __setstate__(self, state: Any) -> None:
         structure, *leaves = state
@@ -193,20 +195,14 @@ class QArray(Storage):
     def tree_unflatten(cls, structure: Any, leaves: Iterable[Any]) -> "QArray":
         refuse_misread_vmap_axes(leaves := list(leaves))
         leaves = [_without_stale_mesh(leaf) for leaf in leaves]
-        names, own = (
-            [field.name for field in structure.leaf_format.fields],
-            len(structure.format.fields),
-        )
-        for leaf in leaves[:own] + leaves[len(names) :]:
+        names = [field.name for field in structure.leaf_format.fields]
+        for leaf in leaves[: len(structure.format.fields)] + leaves[len(names) :]:
             if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact):
                 raise TypeError(
                     f"A leaf of a {structure.format.name} QArray became {leaf.dtype}. Its leaves "
                     "are packed bits, which arithmetic and casts destroy. Keep QArrays out of "
                     "optimizers and casts, for example with is_leaf=qjax.is_qarray."
                 )
-        # Outside a trace no tangent is left to carry, so what a jit returns is an ordinary QArray.
-        if structure.float_leaves and all(map(_is_known, leaves[: len(names)])):
-            structure = dataclasses.replace(structure, float_leaves=False)
         index = leaves[len(names)] if structure.indexed_axes else None
         orders = one_permutation(leaves[-1], leaves[0]) if structure.permuted else None
         return cls(structure, dict(zip(names, leaves, strict=False)), index, orders)
@@ -335,12 +331,6 @@ def _check_inner_sizes(left: tuple[int, ...], right: tuple[int, ...]) -> None:
             f"Shapes {left} @ {right} do not match. Weights that are [N, K], as in "
             "GGUF files, multiply as x @ w.T or w @ v."
         )
-
-
-def _is_known(leaf: Any) -> bool:
-    """Whether `leaf` has values. The words of a tangent, which are `float0`, have none."""
-    is_array = isinstance(leaf, jax.Array | np.ndarray) and not isinstance(leaf, jax.core.Tracer)
-    return is_array and leaf.dtype != jax.dtypes.float0
 
 
 def _without_stale_mesh(leaf: Any) -> Any:

@@ -18,6 +18,7 @@ from qjax.formats.qarray import layout, repack
 from qjax.formats.qarray.array import QArray, is_qarray
 from qjax.formats.qarray.axes import Parts, reshaped
 from qjax.formats.qarray.checks import check_extent
+from qjax.formats.qarray.floats import without_untraced_leaves
 from qjax.formats.qarray.permutation import with_column_order
 from qjax.formats.qarray.rows import decoded, drop_padding_rows
 from qjax.formats.qarray.structure import Structure
@@ -105,7 +106,7 @@ def to_bytes(w: QArray) -> np.ndarray:
     check_has_bytes(w)
     if w.ndim == 1:
         return to_bytes(w[np.newaxis])[0]
-    *leading, n, k = (w := as_stored(w)).shape
+    *leading, n, k = (w := as_stored(without_untraced_leaves(w))).shape
     rows = w._structure.segment_rows
     segments = math.prod(leading) * (n // rows if rows else 0)
     stored = {

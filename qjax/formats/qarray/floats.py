@@ -1,6 +1,6 @@
 """The float fields of a QArray's matrices, read and replaced, and the leaves for their tangents.
 
-While its scales are traced, a QArray has a `FloatLeaf` for each such field among its words, in the
+A QArray that was given traced scales has a `FloatLeaf` for each such field among its words, in the
 same layout. So what cuts, joins or shards the words does the same to the tangents.
 """
 
@@ -54,6 +54,15 @@ def without_float_leaves(w: Weights) -> Weights:
     return changed._arranged(w._arrangement)
 
 
+def without_untraced_leaves(w: Weights) -> Weights:
+    """`w` less any float leaves that have left their trace, and so have no tangent to carry.
+
+    Unflattening must not drop them: `jit` crashes if its result has fewer leaves than its program.
+    """
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in float_leaves(w).values())
+    return w if is_traced else without_float_leaves(w)
+
+
 def shape_of_floats(matrices: Storage, field: Field) -> tuple[int, ...]:
     *outer, k = matrices.shape
     return (*outer, values_in_row(matrices.format, field, k))
@@ -80,6 +89,9 @@ def replace_floats(
       The weights, and for each of those fields a mask of the new values that are stored as not
       finite.
     """
+    matrices = without_untraced_leaves(matrices)
+    if not floats:
+        return matrices, {}
     matrices = materialize(matrices) if is_view(matrices) else matrices
     is_traced = any(isinstance(values, jax.core.Tracer) for values in floats.values())
     matrices = with_float_leaves(matrices) if is_traced else matrices

@@ -14,6 +14,7 @@ from qjax.formats.format import Format
 from qjax.formats.qarray import repack
 from qjax.formats.qarray.array import QArray
 from qjax.formats.qarray.fields import parts_of
+from qjax.formats.qarray.floats import without_untraced_leaves
 from qjax.formats.qarray.layout import TILE, tiles_for
 from qjax.formats.qarray.views import materialize
 
@@ -53,7 +54,7 @@ class HostRows:
     def __init__(self, matrices: QArray) -> None:
         self.format, self.shape = matrices.format, matrices.shape
         *stack, n, self._k = self.shape
-        plain = materialize(matrices)
+        plain = materialize(without_untraced_leaves(matrices))
         self._segment_rows = rows = plain._structure.segment_rows
         self._segments = math.prod(stack) * (n // rows if rows else 0)
         self._words = {
