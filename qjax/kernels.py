@@ -51,4 +51,7 @@ def decode(w_ref: QArray, block: int | jax.Array) -> jax.Array:
     format, refs = w_ref.format, leaves_by_field(w_ref)
     rows = stored_shape(format, refs)[-2]
     words = gemm.load_block(format, refs, 0, rows, block)
-    return FloatMicrokernel(format).decode(words)
+    weights = FloatMicrokernel(format).decode(words)
+    if leaves := [ref[0] for ref in float_leaves(w_ref).values()]:  # Given without `block_spec`.
+        weights, _ = refuse_gradient((weights, leaves), _NO_GRADIENT)
+    return weights

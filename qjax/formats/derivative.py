@@ -157,7 +157,8 @@ def _trial(format: Format) -> tuple[list[_Slope | None], Names]:
         return found
 
     # Compiled ahead of time, it gives values within any trace, and needs no mesh.
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+    with no_mesh, jax.debug_nans(False), jax.debug_infs(False):
         floats = jax.jit(floats_read).lower(bits, quads).compile()(bits, quads)
     slopes = []
     for read, names in zip(floats, sources, strict=True):

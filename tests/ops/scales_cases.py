@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import qjax
 from tests.ops.sharding_cases import AUTO, EXPLICIT, MIXED, either_mesh, place, run_in_place
 from tests.support.operands import normal
-from tests.support.scale_gradients import assert_same_gradient, case, check, loss_of
+from tests.support.scale_gradients import assert_same_gradient, case, check, gradient, loss_of
 
 N, K = 40, 128
 X = normal(4, K)
@@ -76,6 +76,12 @@ def test_a_lifted_scan_over_a_stack(mesh):
 
     whole = case("q4_1", (2, N, K))
     check(whole, qjax.lift(model, "raise"), X, w=place(whole.w, mesh, None, "a"), dense_fn=model)
+
+
+def test_vmap_over_a_stack_that_is_split():
+    whole, x = case("q4_1", (2, N, K)), normal(2, 4, K)
+    w, loss = place(whole.w, EXPLICIT, "a"), loss_of(jax.vmap(lambda w, x: x @ w.T))
+    assert_same_gradient(gradient(loss, w, place(x, EXPLICIT, "a")), whole.expected(loss, x))
 
 
 @either_mesh

@@ -1,6 +1,7 @@
 """scales and with_scales: what they store, and the gradient against float64."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -417,7 +418,9 @@ def test_a_format_of_ones_own():
     read = jax.jit(lambda bits: float16(bits << 8))
     w, codes, scales = own_format(lambda f: Terms(f.codes, read(f.s) * read(f.s)))
     expected = 2 * scales * codes.reshape(N, 2, 32).sum(-1)
-    assert_same_gradient(gradient(lambda w: qjax.dequantize(w).sum(), w), {"s": expected})
+    with jax.debug_nans():  # The trial of a decode meets NaNs, which are not the user's.
+        found = gradient(lambda w: qjax.dequantize(w).sum(), w)
+    assert_same_gradient(found, {"s": expected})
 
 
 @pytest.mark.usefixtures("_own_registry")
@@ -436,12 +439,14 @@ def test_a_field_that_is_not_read_as_its_float_has_no_gradient(decode):
         gradient(lambda w: qjax.dequantize(w).sum(), w)
 
 
-def own_kernel(w):
+def own_kernel(w, by_blocks=True):
     def kernel(w_ref, y_ref):
         y_ref[...] = qjax.kernels.decode(w_ref, 0)
 
-    spec, result = qjax.kernels.block_spec(w, 16, lambda: 0), jax.ShapeDtypeStruct((32, 16), "f")
-    return pl.pallas_call(kernel, result, in_specs=[spec], interpret=True)(w)
+    if not by_blocks:
+        return pl.pallas_call(kernel, jax.ShapeDtypeStruct((32, 48), "f"), interpret=True)(w)
+    spec = qjax.kernels.block_spec(w, 16, lambda: 0)
+    return qjax.pallas_call(kernel, jax.ShapeDtypeStruct((32, 16), "f"), in_specs=[spec])(w)
 
 
 @pytest.mark.parametrize(
@@ -449,6 +454,7 @@ def own_kernel(w):
     [
         (lambda w: qjax.dequantize(qjax.quantize(w, "q8_0")), "quantize has no gradient"),
         (lambda w: qjax.to_fields(w)["d"], "to_fields has no gradient"),
+        (functools.partial(own_kernel, by_blocks=False), "kernel of your own has no gradient"),
         (own_kernel, "kernel of your own has no gradient"),
     ],
 )

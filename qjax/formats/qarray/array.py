@@ -201,7 +201,8 @@ class QArray(Storage):
                 raise TypeError(
                     f"A leaf of a {structure.format.name} QArray became {leaf.dtype}. Its leaves "
                     "are packed bits, which arithmetic and casts destroy. Keep QArrays out of "
-                    "optimizers and casts, for example with is_leaf=qjax.is_qarray."
+                    "optimizers and casts, for example with is_leaf=qjax.is_qarray. To train the "
+                    "scales, use qjax.scales."
                 )
         index = leaves[len(names)] if structure.indexed_axes else None
         orders = one_permutation(leaves[-1], leaves[0]) if structure.permuted else None
