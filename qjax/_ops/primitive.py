@@ -149,14 +149,16 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> Any:
         # Straight through the rounding, and so by another kernel than config's.
         call = call.replace(activations=Activations.FLOAT, config=None)
     (x, ids, *words), (dx, _, *of_words) = primals, tangents
-    assert call.format
-    is_constant = all(type(a) is ad.Zero or a.dtype != jnp.float32 for a in of_words)
-    if is_constant or is_empty(problem_of(call, x, words)):
+    if not any(map(_is_moving, of_words)) or is_empty(problem := problem_of(call, x, words)):
         return y, product(ad.instantiate_zeros(dx), ids, *words, call=call)
-    named, moving = (_by_field(differentiable(call.format), a) for a in (words, of_words))
-    moving = {n: a for n, a in moving.items() if type(a) is not ad.Zero and a.dtype == jnp.float32}
-    dy = scale_tangent(call, x, ids, named, moving).astype(y.dtype)
+    format = differentiable(problem.format)
+    moving = {name: a for name, a in _by_field(format, of_words).items() if _is_moving(a)}
+    dy = scale_tangent(call, x, ids, _by_field(format, words), moving).astype(y.dtype)
     return y, dy if type(dx) is ad.Zero else dy + product(dx, ids, *words, call=call)
+
+
+def _is_moving(tangent: Any) -> bool:
+    return type(tangent) is not ad.Zero and tangent.dtype != jax.dtypes.float0
 
 
 def _transpose(dy: Any, x: Any, *weights: jax.Array, call: Call) -> list[Any]:
