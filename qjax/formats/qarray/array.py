@@ -19,6 +19,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from qjax.formats import registry
 from qjax.formats.qarray import cut, reshape, views
 from qjax.formats.qarray.axes import Parts
+from qjax.formats.qarray.floats import without_untraced_leaves
 from qjax.formats.qarray.indices import Indices, entries_of, is_everything, is_scalar, read_entry
 from qjax.formats.qarray.layout import LAYOUT_VERSION, TILE, Words
 from qjax.formats.qarray.shard_map_guard import check_any_shard_map, guarded, one_permutation
@@ -71,7 +72,8 @@ class QArray(Storage):
     def nbytes(self) -> int:
         """The memory that these weights take."""
         stored = self._matrices
-        matrix = sum(math.prod(a.shape[-3:]) * a.dtype.itemsize for a in stored._words.values())
+        words = [stored._words[field.name] for field in self.format.fields]
+        matrix = sum(math.prod(a.shape[-3:]) * a.dtype.itemsize for a in words)
         matrix += 4 * stored.shape[-1] * views.is_permuted(stored)
         return math.prod(stored.shape[:-2]) * matrix
 
@@ -163,7 +165,8 @@ class QArray(Storage):
         )
 
     def __getstate__(self) -> Any:
-        return self._structure.serialize(), self._words, self._index, self._permutation
+        w = without_untraced_leaves(self)
+        return w._structure.serialize(), w._words, w._index, w._permutation
 
     def __setstate__(self, state: Any) -> None:
         structure, *leaves = state
@@ -192,14 +195,15 @@ class QArray(Storage):
     def tree_unflatten(cls, structure: Any, leaves: Iterable[Any]) -> "QArray":
         refuse_misread_vmap_axes(leaves := list(leaves))
         leaves = [_without_stale_mesh(leaf) for leaf in leaves]
-        for leaf in leaves:
+        names = [field.name for field in structure.leaf_format.fields]
+        for leaf in leaves[: len(structure.format.fields)] + leaves[len(names) :]:
             if isinstance(leaf, jax.Array | np.ndarray) and jnp.issubdtype(leaf.dtype, jnp.inexact):
                 raise TypeError(
                     f"A leaf of a {structure.format.name} QArray became {leaf.dtype}. Its leaves "
                     "are packed bits, which arithmetic and casts destroy. Keep QArrays out of "
-                    "optimizers and casts, for example with is_leaf=qjax.is_qarray."
+                    "optimizers and casts, for example with is_leaf=qjax.is_qarray. To train the "
+                    "scales, use qjax.scales."
                 )
-        names = [field.name for field in structure.format.fields]
         index = leaves[len(names)] if structure.indexed_axes else None
         orders = one_permutation(leaves[-1], leaves[0]) if structure.permuted else None
         return cls(structure, dict(zip(names, leaves, strict=False)), index, orders)
