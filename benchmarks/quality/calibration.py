@@ -35,7 +35,9 @@ def perplexity(params):
 def plain_and_calibrated(params, format):
     seen = [(tokens,) for tokens in pieces("execmodel", "exceptions", count=4)]
     return [
-        qjax.quantize_params(models.gpt2, params, *seen[0], format=format, calibration=batches, feedback=False)
+        qjax.quantize_params(
+            models.gpt2, params, *seen[0], format=format, calibration=batches, feedback=False
+        )
         for batches in (None, seen)
     ]
 

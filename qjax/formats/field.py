@@ -197,6 +197,13 @@ class UpperBits(Field):
     """
 
 
+class RawFloat(Field):
+    """A float that can be trained, but that `to_fields` gives as its bits.
+
+    It is for one that a file reads only much as `dtype` does: without a sign, or with no NaN.
+    """
+
+
 class EvenSigns(Field):
     """A sign for each weight. The file has seven of each eight; the last makes their number even.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.formats.field import Field, float8_e4m3, float16, float32, packed
+from qjax.formats.field import Field, RawFloat, float8_e4m3, float16, float32, packed
 from qjax.formats.format import FLOAT32_MIN_PEAK, Format, Terms
 from qjax.formats.quantizers.alphabets import Table
 from qjax.formats.quantizers.floats import UnderDivisor, UnderRowScale
@@ -103,7 +103,7 @@ NVFP4 = Format(
     ggml_type=40,
     block_size=64,
     fields=(
-        Field("d", packed(byte=0, count=4, bits=8), dtype=jnp.float8_e4m3fn),
+        RawFloat("d", packed(byte=0, count=4, bits=8), dtype=jnp.float8_e4m3fn),
         Field("codes", packed(byte=4, count=64, bits=4, run=8)),
     ),
     decode=lambda f: Terms(f.codes, _half_ue4m3(f.d)),

@@ -49,14 +49,6 @@ def test_fields_are_what_the_file_holds():
     )
 
 
-def test_a_field_of_8_bit_floats_also_takes_their_bytes():
-    w = random_qarray("nvfp4", (3, 64))
-    fields, raw = qjax.to_fields(w), qjax.to_bytes(w)
-    np.testing.assert_array_equal(fields["d"], raw[:, :4].view(jnp.float8_e4m3fn), strict=True)
-    again = qjax.from_fields("nvfp4", fields | {"d": raw[:, :4]})
-    np.testing.assert_array_equal(qjax.to_bytes(again), raw)
-
-
 def random_affine(bits, group_size, shift, dtype, shape):
     """Weights from random fields, and their values by the formula."""
     rng, (n, k) = np.random.default_rng(bits), shape

@@ -122,7 +122,15 @@ def test_each_matrix_has_its_own_hessian_along_any_axes_and_under_jit():
         activations(99, K) * np.where(np.arange(K) % 4, 1, 1e-3),
         activations(99, K) * np.where(np.arange(K) % 40, 1, 1e15),
     ],
-    ids=["zero", "constant", "one token", "dead columns", "tiny", "nearly dead columns", "outliers"],
+    ids=[
+        "zero",
+        "constant",
+        "one token",
+        "dead columns",
+        "tiny",
+        "nearly dead columns",
+        "outliers",
+    ],
 )
 def test_degenerate_activations_do_no_harm(x):
     weights, hessian = normal(16, K), np.float32(x.T @ x)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from qjax.formats import registry
-from qjax.formats.field import EvenSigns, Field, UpperBits, bits_of
+from qjax.formats.field import EvenSigns, Field, RawFloat, UpperBits, bits_of
 from qjax.formats.format import Format
 from qjax.formats.qarray.array import QArray
 from qjax.formats.qarray.checks import check_extent, refuse_gradient
@@ -55,8 +55,6 @@ def to_fields(w: QArray) -> dict[str, jax.Array]:
 
 def from_fields(format: str | Format, fields: Mapping[str, Any]) -> QArray:
     """The inverse of `to_fields`. Floats are rounded to their field's `dtype`.
-
-    A field of 8-bit floats also takes integers, which are its bits.
 
     Raises:
       ValueError: if a value does not fit its field. Under `jit`, an integer is clipped instead.
@@ -115,7 +113,7 @@ def _to_fields(w: QArray) -> dict[str, jax.Array]:
         for more in upper:
             values, width = values | (unpack(more) << width), width + more.width
         values = values.astype(np.min_scalar_type(2**width - 1))
-        fields[name] = values if field.float_dtype is None else values.view(field.float_dtype)
+        fields[name] = values.view(field.dtype) if _is_float(field) else values
     return fields | ({_PERMUTATION: permutations_of(w)} if is_permuted(w) else {})
 
 
@@ -145,6 +143,10 @@ def _from_fields(
     return QArray(structure, words, None, orders)
 
 
+def _is_float(field: Field) -> bool:
+    return field.float_dtype is not None and not isinstance(field, RawFloat)
+
+
 def _shape_of(format: Format, arrays: Mapping[str, Any]) -> tuple[int, ...]:
     """The shape of the weights that have these fields."""
     finest = max(format.block_fields, key=lambda field: field.count)
@@ -167,12 +169,11 @@ def _shape_of(format: Format, arrays: Mapping[str, Any]) -> tuple[int, ...]:
 
 def _checked(field: Field, width: int, values: Any) -> Any:
     """`values` in a type of the field's own size."""
-    is_bytes = width == 8 and jnp.issubdtype(values.dtype, jnp.integer)  # NumPy has no float8.
-    is_float = field.float_dtype is not None and not is_bytes
+    is_float = _is_float(field)
     if not jnp.issubdtype(values.dtype, jnp.floating if is_float else jnp.integer):
         raise TypeError(
-            f"The field {field.name!r} holds {field.float_dtype or 'unsigned integers'}, not "
-            f"{values.dtype}. Cast it, or view it if those are its bits."
+            f"The field {field.name!r} holds {field.dtype if is_float else 'unsigned integers'}, "
+            f"not {values.dtype}. Cast it, or view it if those are its bits."
         )
     known = not isinstance(values, jax.core.Tracer)
     if is_float:
