@@ -24,6 +24,7 @@ from qjax.formats.qarray import QArray
 from qjax.formats.qarray.layout import TILE, Words, pack_values, unpack_values
 from qjax.formats.qarray.tiles import from_tiles, rows_of_tiles, tiles_in_matrix
 from qjax.formats.qarray.views import stored_matrices
+from qjax.formats.quantizers.groups import reciprocal
 
 Values = dict[str, jax.Array]  # Of each field: `[count, rows]` in one block.
 
@@ -64,6 +65,10 @@ class Hessian:
 Hessians = Callable[[int], Hessian | None]
 
 
+def for_all(hessian: Hessian | None) -> Hessians:
+    return lambda _: hessian
+
+
 def with_feedback(weights: jax.Array | QArray, rounded: QArray, hessians: Hessians) -> QArray:
     """`rounded`, which is `weights` `[*stack, N, K]` quantized, with less error in products."""
     format, matrices = rounded.format, []
@@ -81,7 +86,7 @@ def with_feedback(weights: jax.Array | QArray, rounded: QArray, hessians: Hessia
 
 @functools.partial(jax.jit, static_argnums=1)
 def _factorize(hessian: jax.Array, block_size: int) -> _Factors:
-    hessian /= hessian.diagonal().max()
+    hessian *= reciprocal(hessian.diagonal().max())
     floor = _FLOOR * jnp.median(hessian.diagonal())
     hessian = jnp.pad(hessian, (0, -len(hessian) % block_size))
     diagonal = jnp.maximum(hessian.diagonal() + floor, _LEAST_DIAGONAL).reshape(-1, block_size)

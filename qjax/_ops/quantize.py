@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from qjax._ops.feedback import Hessian, Hessians, with_feedback
+from qjax._ops.feedback import Hessian, Hessians, for_all, with_feedback
 from qjax._ops.quantize_chunks import Magnitudes, errors_with_factors, quantize_in_chunks, survey
 from qjax.formats import ranges, registry
 from qjax.formats.format import Format
@@ -218,8 +218,7 @@ def _as_hessians(
     importance = jnp.diagonal(array, axis1=-2, axis2=-1).reshape(*array.shape[:-2], *columns)
     if array.ndim > 2:
         return importance, lambda index: Hessian(array[np.unravel_index(index, stack)])
-    shared = Hessian(array)
-    return importance, lambda _: shared
+    return importance, for_all(Hessian(array))
 
 
 def _check_hessian(hessian: np.ndarray, index: tuple[int, ...]) -> None:

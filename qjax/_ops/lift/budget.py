@@ -68,7 +68,9 @@ class Budget:
                 "No gradient of fn's results reaches the weights, so bits cannot tell what their "
                 "errors cost. Have fn return floats, such as logits, without stop_gradient."
             )
-        choices = [self._choices(item, sum(found[t] for t in item.arrays)) for item in self._items]
+        choices = [
+            self._choices(item, np.sum([found[t] for t in item.arrays], 0)) for item in self._items
+        ]
         sizes = [item.sizes[list(each)] for item, each in zip(self._items, choices, strict=True)]
         losses = [np.array(list(each.values())) for each in choices]
         best = _cheapest([each - each.min() for each in sizes], losses, self._room(sizes))

@@ -11,9 +11,6 @@ from qjax._ops.lift.calibration import Calibration, MeanSquares, Recorder, Tied,
 
 MOST_BYTES = 2 * 10**9
 _BAND = 512  # Rows of a Hessian that are updated at once, so that the update is no second one.
-import os
-
-SHRINK = float(os.environ.get("SHRINK", 1))
 
 
 class _Matrix(NamedTuple):
@@ -70,9 +67,7 @@ class HessianCache:
         for matrix, hessian in zip(matrices.values(), sums, strict=True):
             _mirror(hessian)
             # The fewer the tokens for each column, the more of the correlations are chance.
-            np.fill_diagonal(
-                hessian, hessian.diagonal() * (1 + SHRINK * len(hessian) / matrix.tokens)
-            )
+            np.fill_diagonal(hessian, hessian.diagonal() * (1 + len(hessian) / matrix.tokens))
         return dict(zip(matrices, sums, strict=True))
 
 

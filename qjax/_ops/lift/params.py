@@ -71,7 +71,7 @@ def quantize_params(
         chosen, reasons = plans.by_policy(model, args, survey, registry.find(bulk))
     _warn_if_much_stays_dense(model, survey, chosen, reasons)
 
-    statistics: Statistics = lambda _: (None, None)  # noqa: E731
+    statistics: Statistics = _uncalibrated
     if calibration is not None:
         batches = list(calibration) if feedback or bits else calibration  # Those read it again.
         runs = Calibration(model, {tied: p.axes for tied, p in chosen.items()}, batches, progress)
@@ -101,7 +101,7 @@ def _check_options(format: Any, calibration: Any, bits: Any) -> None:
                 "A list of formats is for bits= to choose from. Give that, or one format."
             )
         return
-    if not isinstance(bits, numbers.Real) or isinstance(bits, bool) or not 0 < bits < math.inf:
+    if not isinstance(bits, numbers.Real) or not 0 < float(bits) < math.inf:
         raise ValueError(f"bits is the average size of a weight, such as 3.5, not {bits!r}.")
     if format is not None and not (is_list and format):
         raise TypeError(
@@ -122,8 +122,14 @@ def _candidates(formats: Any) -> list[Format]:
 
 def _statistics(runs: Calibration, feedback: bool) -> Statistics:
     squares = MeanSquares(runs)
-    cache = HessianCache(runs, squares) if feedback else None
-    return lambda tied: (squares.importance(tied), cache and functools.partial(cache.get, tied))
+    if not feedback:
+        return lambda tied: (squares.importance(tied), None)
+    cache = HessianCache(runs, squares)
+    return lambda tied: (squares.importance(tied), functools.partial(cache.get, tied))
+
+
+def _uncalibrated(tied: Tied) -> tuple[None, None]:
+    return None, None
 
 
 def _measurement(

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax._ops.feedback import Hessians
+from qjax._ops.feedback import Hessians, for_all
 from qjax._ops.lift.calibration import Calibration, Tied
 from qjax._ops.lift.model import Substitute
 from qjax._ops.quantize import Axes, OutOfRange, axes_for, quantize_along
@@ -93,7 +93,7 @@ def losses(
         if not shares.any():
             continue
         emphasis = None if importance is None else importance.reshape(-1, k)[index]
-        feedback = hessians and (lambda _, index=index: hessians(index))
+        feedback = for_all(hessians(index) if hessians else None)
         for place, format in enumerate(formats):
             try:
                 packed = quantize_along(
