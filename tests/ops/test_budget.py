@@ -62,7 +62,7 @@ def test_the_mix_is_the_best_of_all_that_fit(bits):
 
 
 def test_logits_are_judged_by_their_kl_divergence():
-    """`a` moves only the logits of tokens that hardly come. By squared error it would count most."""
+    """`a` moves only the logits of tokens that hardly come. By squared error it counts most."""
 
     def model(p, tokens):
         x = p["table"][tokens]
@@ -104,6 +104,21 @@ def test_weights_that_the_batches_do_not_reach_get_the_average():
         return x @ p["a"].T + rarely
 
     assert names(within(5, model)) == {"a": "q4_0", "d": "q4_0"}
+
+
+def test_weights_that_are_not_reached_get_less_if_the_others_need_it():
+    def model(p, x):
+        return lax.cond(x.max() > 100, lambda: x @ p["d"].T, lambda: x[:, :40] @ p["odd"].T)
+
+    params = {"odd": normal(K, 40), "d": PARAMS["d"]}
+    packed = within(9, model, params, format=["q4_0", "q8_0", "bf16"], feedback=False)
+    assert names(packed) == {"odd": "bf16", "d": "q4_0"}
+
+
+def test_formats_that_are_exact_are_not_taken_for_a_missing_gradient():
+    params = {"a": np.sign(PARAMS["a"])}
+    packed = within(16, lambda p, x: x @ p["a"].T, params, format=["f16", "bf16"], feedback=False)
+    assert (qjax.dequantize(packed["a"]) == params["a"]).all()
 
 
 def test_a_format_that_cannot_hold_the_values_is_passed_over():

@@ -1,7 +1,7 @@
 """Which formats give the smallest loss within a number of bits: a multiple-choice knapsack."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ from qjax._ops.lift.model import Model
 from qjax._ops.lift.plans import Plan
 from qjax._ops.lift.roles import Flows
 from qjax.formats.format import Format
+
+Measure = Callable[[Tied, Sequence[Format]], np.ndarray]  # What each format costs an array.
 
 _STATES = 1 << 14  # Partial choices that are kept: the best of each so many ranges of sizes.
 
@@ -56,22 +58,30 @@ class Budget:
             )
         return room
 
-    def spend(
-        self, measure: Callable[[Tied, Sequence[Format]], np.ndarray], progress: bool
-    ) -> dict[Tied, Plan]:
-        """The best plans, given what `measure` says that each format costs an array."""
-        owners = {tied: item for item in self._items for tied in item.arrays}
-        arrays = progress_bar(self._options, "trying formats", "array", progress)
-        found = {tied: measure(tied, owners[tied].formats) for tied in arrays}
-        if found and not any(each.any() for each in found.values()):
+    def spend(self, measure: Measure, reached: Container[Tied], progress: bool) -> dict[Tied, Plan]:
+        """The best plans. `measure` knows the costs only where a gradient has `reached`."""
+        if self._options and not any(tied in reached for tied in self._options):
             raise ValueError(
                 "No gradient of fn's results reaches the weights, so bits cannot tell what their "
                 "errors cost. Have fn return floats, such as logits, without stop_gradient."
             )
+        owners = {tied: item for item in self._items for tied in item.arrays}
+        arrays = progress_bar(self._options, "trying formats", "array", progress)
+        found = {tied: measure(tied, owners[tied].formats) for tied in arrays}
         choices = [
             self._choices(item, np.sum([found[t] for t in item.arrays], 0)) for item in self._items
         ]
         sizes = [item.sizes[list(each)] for item, each in zip(self._items, choices, strict=True)]
+        room = self._room(sizes)
+        for number, item in enumerate(self._items):
+            # The batches did not use it, but other inputs may. It gets up to the average.
+            if not any(tied in reached for tied in item.arrays):
+                least = sizes[number].min()
+                most = max(least, min(self._bits * item.weights / 8, least + room))
+                size = sizes[number][sizes[number] <= most].max()
+                place = next(place for place in choices[number] if item.sizes[place] == size)
+                choices[number], sizes[number] = {place: 0.0}, item.sizes[[place]]
+                room -= size - least
         losses = [np.array(list(each.values())) for each in choices]
         best = _cheapest([each - each.min() for each in sizes], losses, self._room(sizes))
         formats = {
@@ -88,10 +98,6 @@ class Budget:
                 f"The values of {self._model.name(item.arrays[0][0])} are outside the range of "
                 "every format that fits them. Add one with wider scales, such as 'bf16'."
             )
-        if not losses[usable].any():  # The batches did not use it, but other inputs may.
-            average = self._bits * item.weights / 8
-            excess = item.sizes - average
-            usable = [min(usable, key=lambda place: (excess[place] > 0, abs(excess[place])))]
         return {place: losses[place] for place in usable}
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from qjax._ops.feedback import Hessians
 from qjax._ops.lift import plans, policy, sensitivity
-from qjax._ops.lift.budget import Budget
+from qjax._ops.lift.budget import Budget, Measure
 from qjax._ops.lift.calibration import Calibration, MeanSquares, Tied, progress_bar
 from qjax._ops.lift.hessians import HessianCache
 from qjax._ops.lift.left_dense import Reason, warning_for
@@ -77,7 +77,7 @@ def quantize_params(
         runs = Calibration(model, {tied: p.axes for tied, p in chosen.items()}, batches, progress)
         statistics = _statistics(runs, feedback)
         if bits is not None:
-            chosen = budget.spend(_measurement(runs, survey, statistics), progress)
+            chosen = budget.spend(*_measurement(runs, survey, statistics), progress)
 
     packed: dict[int, QArray] = {}
     for tied, plan in progress_bar(chosen.items(), "quantizing", "array", progress):
@@ -134,7 +134,8 @@ def _uncalibrated(tied: Tied) -> tuple[None, None]:
 
 def _measurement(
     runs: Calibration, survey: Survey, statistics: Statistics
-) -> Callable[[Tied, Sequence[Format]], np.ndarray]:
+) -> tuple[Measure, set[Tied]]:
+    """A measure of formats, and the arrays that a gradient reaches."""
     gradients = sensitivity.sample_gradients(runs, policy.logit_counts(survey.flows))
 
     def measure(tied: Tied, formats: Sequence[Format]) -> np.ndarray:
@@ -142,7 +143,7 @@ def _measurement(
         with naming(runs.model.paths[tied[0]]):
             return sensitivity.losses(leaf, gradients.pop(tied), axes, formats, *statistics(tied))
 
-    return measure
+    return measure, {tied for tied, gradient in gradients.items() if gradient.any()}
 
 
 def _warn_if_much_stays_dense(
