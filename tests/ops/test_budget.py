@@ -127,6 +127,15 @@ def test_a_format_that_cannot_hold_the_values_is_passed_over():
     assert names(packed) == {"a": "bf16", "b": "q4_0"}
 
 
+def test_a_format_that_cannot_hold_an_unused_expert_is_passed_over():
+    def model(p, x):
+        return lax.ragged_dot(x, p["experts"], jnp.array([len(x), 0]))
+
+    params = {"experts": np.stack([PARAMS["a"], PARAMS["b"] * 1e7])}
+    packed = within(4.5, model, params, format=["q4_0", "mxfp4"], feedback=False)
+    assert names(packed) == {"experts": "mxfp4"}
+
+
 @pytest.mark.slow
 def test_by_default_the_formats_are_ggmls(tmp_path):
     packed = within(5, branches, format=None)

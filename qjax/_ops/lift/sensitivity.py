@@ -90,10 +90,9 @@ def losses(
     totals = np.zeros(len(formats))
     for index, (w, g) in enumerate(zip(matrices, gradients, strict=True)):
         rows, shares = _sample_rows(w.astype(np.float32), g)
-        if not shares.any():
-            continue
         emphasis = None if importance is None else importance.reshape(-1, k)[index]
-        feedback = for_all(hessians(index) if hessians else None)
+        # Without a gradient, all that is left to learn is which formats hold the values.
+        feedback = for_all(hessians(index)) if hessians and shares.any() else None
         for place, format in enumerate(formats):
             try:
                 packed = quantize_along(
@@ -112,9 +111,10 @@ def _sample_rows(w: np.ndarray, gradient: np.ndarray) -> tuple[jax.Array, np.nda
     """Rows, drawn by their likely cost, and the share of the gradient that each stands for."""
     sizes, slopes = _squared_norms(w), _squared_norms(gradient)
     ends = np.cumsum(sizes * slopes)
-    drawn = ends.searchsorted((np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * ends[-1])
     if not ends[-1]:
-        return jnp.asarray(w[drawn]), np.zeros(_SAMPLED_ROWS)
+        largest = np.resize(np.argsort(-sizes), _SAMPLED_ROWS)
+        return jnp.asarray(w[largest]), np.zeros(_SAMPLED_ROWS)
+    drawn = ends.searchsorted((np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * ends[-1])
     return jnp.asarray(w[drawn]), ends[-1] / slopes.sum() / _SAMPLED_ROWS / sizes[drawn]
 
 
