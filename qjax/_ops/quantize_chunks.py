@@ -119,6 +119,7 @@ def errors_with_factors(
         counts: Any = 1
         if emphasis is not None:
             counts = lax.collapse(emphasis * reciprocal(emphasis.max()), 1)[:, :k]
+            counts = jnp.where(emphasis.any(), counts, 1)  # As for an expert that no token met.
         return [(counts * a**2).sum(axis=1) for a in (decoded - values, again - values, values)]
 
     error, other_error, total = (a.sum(axis=-1) for a in _map_tiles(squares_in_tile, result))

@@ -156,6 +156,12 @@ def test_what_is_no_hessian_is_refused(hessian, message):
         qjax.quantize(normal(2, 16, K), "q4_0", hessian=hessian)
 
 
+def test_weights_that_no_activation_met_do_not_underflow_unnoticed():
+    weights = np.full((8, 32), 1e-10, np.float32)
+    with pytest.raises(ValueError, match="too small for q4_0"):
+        qjax.quantize(weights, "q4_0", hessian=np.zeros((32, 32)))
+
+
 def test_importance_beside_a_hessian_is_refused():
     with pytest.raises(TypeError, match="not both"):
         qjax.quantize(normal(16, K), "q4_0", hessian=np.eye(K), importance=np.ones(K))
