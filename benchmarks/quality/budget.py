@@ -23,7 +23,7 @@ from benchmarks.support import real_model
 from benchmarks.support.tables import table
 
 _MIXES = flags.DEFINE_list(
-    "mixes", ["Q3_K_M", "Q4_K_M", "Q5_K_M"], "llama.cpp's, to match in size."
+    "mixes", ["Q3_K_M", "Q4_K_M"], "llama.cpp's, to match in size."
 )
 _PLOT = flags.DEFINE_string("plot", None, "Where to save a plot of divergence against size.")
 _PIECES = 16
@@ -36,8 +36,8 @@ def llama(program, *arguments):
 
 
 def bits_of(path):
-    """For each weight of a file's matrices."""
-    matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) > 1]
+    """For each quantized weight of a file. Both sides leave the same tensors in float32."""
+    matrices = [t for t in gguf.GGUFReader(path).tensors if t.tensor_type.name != "F32"]
     return 8 * sum(int(t.n_bytes) for t in matrices) / sum(int(t.n_elements) for t in matrices)
 
 

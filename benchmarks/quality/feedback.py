@@ -17,8 +17,17 @@ from benchmarks.quality import language
 from benchmarks.support.tables import table
 from qjax.formats import registry
 
-_EVERY = [*qjax.formats.names(), "affine3_g32_zero_f16", "affine4_g64_zero_f16"]
-_FORMATS = flags.DEFINE_list("formats", _EVERY, "Their names.")
+_LOSSY = [name for name in qjax.formats.names() if name != "f16"]  # The files are in F16.
+_FORMATS = flags.DEFINE_list("formats", [*_LOSSY, "affine3_g32_zero_f16"], "Their names.")
+_LAYERS = flags.DEFINE_integer("layers", None, "Quantize only the first so many, which is quicker.")
+
+
+def in_first_layers(format):
+    def rule(path, leaf):
+        kind, number, *_ = path[0].key.split(".")
+        return format if kind == "blk" and int(number) < _LAYERS.value else None
+
+    return rule if _LAYERS.value else format
 
 
 def main():
@@ -27,10 +36,10 @@ def main():
         model = language.LanguageModel(name)
         width = model.params["token_embd.weight"].shape[1]
         for format in (each for each in _FORMATS.value if registry.find(each).fits(width)):
-            start = time.perf_counter()
-            fed_back = model.quantized(format=format)
+            chosen, start = in_first_layers(format), time.perf_counter()
+            fed_back = model.quantized(format=chosen)
             seconds = time.perf_counter() - start
             gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-            old, new = model.divergences(model.quantized(format=format, feedback=False), fed_back)
+            old, new = model.divergences(model.quantized(format=chosen, feedback=False), fed_back)
             figures = f"{old:.3g}", f"{new:.3g}", f"{new / old:.2f}", f"{seconds:.0f}"
             add_row(name, f"`{format}`", *figures, f"{gigabytes:.1f}")

@@ -43,7 +43,7 @@ def branches(p, x):
     return sum(gain * jnp.tanh(x @ p[name].T) for name, gain in gains.items())
 
 
-@pytest.mark.parametrize("bits", [2.25, 3, 4.5, 6, 20])
+@pytest.mark.parametrize("bits", [2.25, 3, 4.5, 6, 1e30])
 def test_the_mix_is_the_best_of_all_that_fit(bits):
     packed = within(bits, branches, feedback=False)
     importance, true = np.square(X).mean(0), branches(PARAMS, X)

@@ -261,3 +261,19 @@ def test_inputs_with_the_same_squares_do_not_share_a_hessian():
     found = qjax.quantize_params(model, params, x, format=q4_0, calibration=[(x,)])
     of_a, of_b = (error(found[n].T, params[n].T, x * s) for n, s in (("a", 1), ("b", signs)))
     assert of_b == pytest.approx(of_a, rel=0.2)
+
+
+def test_a_loader_may_reuse_its_buffer():
+    params, parts = {"w": normal(K, K)}, np.split(activations(64, K), 4)
+
+    def loader():
+        buffer = np.empty_like(parts[0])
+        for part in parts:
+            buffer[:] = part
+            yield (buffer,)
+
+    found, wanted = (
+        qjax.quantize_params(lambda p, x: x @ p["w"], params, parts[0], format=q4_0, calibration=c)
+        for c in (loader(), [(part,) for part in parts])
+    )
+    np.testing.assert_array_equal(qjax.dequantize(found["w"]), qjax.dequantize(wanted["w"]))

@@ -1,5 +1,6 @@
 """Which formats give the smallest loss within a number of bits: a multiple-choice knapsack."""
 
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -18,12 +19,17 @@ _STATES = 1 << 14  # Partial choices that are kept: the best of each so many ran
 
 
 class _Item(NamedTuple):
-    """Arrays that must have one format, those that they can have, and their bytes in each."""
+    """Arrays that must have one format, those that they can have, and each one's bytes and loss."""
 
     arrays: tuple[Tied, ...]
+    weights: int
     formats: list[Format]
     sizes: np.ndarray
-    weights: int
+    losses: np.ndarray
+
+    def only(self, kept: np.ndarray) -> "_Item":
+        formats = list(itertools.compress(self.formats, kept))
+        return self._replace(formats=formats, sizes=self.sizes[kept], losses=self.losses[kept])
 
 
 class Budget:
@@ -35,7 +41,7 @@ class Budget:
         self._model, self._options, self._bits = model, options, bits
         self._items = list(map(self._item, _joined(options, flows)))
         self._weights = sum(item.weights for item in self._items)
-        self._room([item.sizes for item in self._items])
+        self._room(self._items)  # Raises before anything has been measured.
 
     def _item(self, arrays: tuple[Tied, ...]) -> _Item:
         sizes: dict[Format, list[int]] = {}
@@ -46,17 +52,19 @@ class Budget:
                 )
         common = {format: sum(each) for format, each in sizes.items() if len(each) == len(arrays)}
         weights = sum(self._model.leaves[tied[0]].size for tied in arrays)
-        return _Item(arrays, list(common), np.array(list(common.values())), weights)
+        return _Item(
+            arrays, weights, list(common), np.array([*common.values()]), np.zeros(len(common))
+        )
 
-    def _room(self, sizes: Sequence[np.ndarray]) -> int:
+    def _room(self, items: Sequence[_Item]) -> int:
         """The bytes that are left when each item takes the least that it can."""
-        least = sum(int(each.min()) for each in sizes)
+        least = sum(int(item.sizes.min()) for item in items)
         if (room := math.floor(self._bits * self._weights / 8) - least) < 0:
             raise ValueError(
                 f"bits={self._bits} is too few. The smallest formats that fit these weights take "
                 f"{math.ceil(8000 * least / self._weights) / 1000}. Give more, or other formats."
             )
-        return room
+        return min(room, sum(int(item.sizes.max()) for item in items))
 
     def spend(self, measure: Measure, reached: Container[Tied], progress: bool) -> dict[Tied, Plan]:
         """The best plans. `measure` knows the costs only where a gradient has `reached`."""
@@ -68,37 +76,35 @@ class Budget:
         owners = {tied: item for item in self._items for tied in item.arrays}
         arrays = progress_bar(self._options, "trying formats", "array", progress)
         found = {tied: measure(tied, owners[tied].formats) for tied in arrays}
-        choices = [
-            self._choices(item, np.sum([found[t] for t in item.arrays], 0)) for item in self._items
+        items = [
+            self._usable(item, np.sum([found[tied] for tied in item.arrays], axis=0))
+            for item in self._items
         ]
-        sizes = [item.sizes[list(each)] for item, each in zip(self._items, choices, strict=True)]
-        room = self._room(sizes)
-        for number, item in enumerate(self._items):
-            # The batches did not use it, but other inputs may. It gets up to the average.
-            if not any(tied in reached for tied in item.arrays):
-                least = sizes[number].min()
-                most = max(least, min(self._bits * item.weights / 8, least + room))
-                size = sizes[number][sizes[number] <= most].max()
-                place = next(place for place in choices[number] if item.sizes[place] == size)
-                choices[number], sizes[number] = {place: 0.0}, item.sizes[[place]]
-                room -= size - least
-        losses = [np.array(list(each.values())) for each in choices]
-        best = _cheapest([each - each.min() for each in sizes], losses, self._room(sizes))
+        for number, item in enumerate(items):
+            if not any(tied in reached for tied in item.arrays):  # Other inputs may use it.
+                items[number] = self._average(item, self._room(items))
+        sizes = [item.sizes - item.sizes.min() for item in items]
+        best = _cheapest(sizes, [item.losses for item in items], self._room(items))
         formats = {
-            tied: item.formats[list(each)[place]]
-            for item, each, place in zip(self._items, choices, best, strict=True)
+            tied: item.formats[place]
+            for item, place in zip(items, best, strict=True)
             for tied in item.arrays
         }
         return {t: plans[0]._replace(format=formats[t]) for t, plans in self._options.items()}
 
-    def _choices(self, item: _Item, losses: np.ndarray) -> dict[int, float]:
-        """The losses of the formats that an item may get, by their place."""
-        if not (usable := np.flatnonzero(np.isfinite(losses)).tolist()):
+    def _usable(self, item: _Item, losses: np.ndarray) -> _Item:
+        if not np.isfinite(losses).any():
             raise ValueError(
                 f"The values of {self._model.name(item.arrays[0][0])} are outside the range of "
                 "every format that fits them. Add one with wider scales, such as 'bf16'."
             )
-        return {place: losses[place] for place in usable}
+        return item._replace(losses=losses).only(np.isfinite(losses))
+
+    def _average(self, item: _Item, room: int) -> _Item:
+        """`item`, with just its largest formats within the average and the room that is left."""
+        least = item.sizes.min()
+        most = np.clip(self._bits * item.weights / 8, least, least + room)
+        return item.only(item.sizes == item.sizes[item.sizes <= most].max())
 
 
 def _joined(arrays: Iterable[Tied], flows: Flows) -> list[tuple[Tied, ...]]:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +29,17 @@ _QUIET_SECONDS = 2  # A shorter job shows no progress bar.
 
 def progress_bar(items: Iterable[Any], what: str, unit: str, shown: bool) -> Iterable[Any]:
     return tqdm(items, what, unit=unit, leave=False, delay=_QUIET_SECONDS, disable=not shown)
+
+
+def rereadable(batches: Iterable[Any]) -> Sequence[Any]:
+    """The same batches at each pass. A loader may reuse its buffers, so those are copied."""
+
+    def copied(leaf: Any) -> Any:
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return (
+        batches if isinstance(batches, list | tuple) else [jax.tree.map(copied, b) for b in batches]
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from qjax._ops.feedback import Hessians
 from qjax._ops.lift import plans, policy, sensitivity
 from qjax._ops.lift.budget import Budget, Measure
-from qjax._ops.lift.calibration import Calibration, MeanSquares, Tied, progress_bar
+from qjax._ops.lift.calibration import Calibration, MeanSquares, Tied, progress_bar, rereadable
 from qjax._ops.lift.hessians import HessianCache
 from qjax._ops.lift.left_dense import Reason, warning_for
 from qjax._ops.lift.model import Model
@@ -73,7 +73,7 @@ def quantize_params(
 
     statistics: Statistics = _uncalibrated
     if calibration is not None:
-        batches = list(calibration) if feedback or bits else calibration  # Those read it again.
+        batches = rereadable(calibration) if feedback or bits else calibration
         runs = Calibration(model, {tied: p.axes for tied, p in chosen.items()}, batches, progress)
         statistics = _statistics(runs, feedback)
         if bits is not None:
