@@ -20,11 +20,7 @@ import qjax
 
 FORMAT = "affine3_g32_zero_f16"
 CALIBRATION_TOKENS = 8192
-import os
-
-LEARNING_RATE = float(
-    os.environ.get("LR", 3e-3)
-)  # Of a scale's logarithm, since scales differ widely in size.
+LEARNING_RATE = 3e-3  # Of a scale's logarithm, since scales differ widely in size.
 
 
 def distill(model, params, qparams, pieces: np.ndarray, steps: int):

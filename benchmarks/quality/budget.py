@@ -22,9 +22,7 @@ from benchmarks.quality import language
 from benchmarks.support import real_model
 from benchmarks.support.tables import table
 
-_MIXES = flags.DEFINE_list(
-    "mixes", ["Q3_K_M", "Q4_K_M"], "llama.cpp's, to match in size."
-)
+_MIXES = flags.DEFINE_list("mixes", ["Q3_K_M", "Q4_K_M"], "llama.cpp's, to match in size.")
 _PLOT = flags.DEFINE_string("plot", None, "Where to save a plot of divergence against size.")
 _PIECES = 16
 

@@ -28,8 +28,8 @@ class Case:
     def __init__(self, w):
         self.w, self.fields = w, jax.device_get(qjax.to_fields(w))
         self.dense = self._decode()
-        floats = [field.name for field in w.format.fields if field.float_dtype is not None]
-        self.slopes = {name: self._slope(name) for name in floats}
+        floats = [field for field in w.format.fields if field.float_dtype is not None]
+        self.slopes = {field.name: self._slope(field.name, field.float_dtype) for field in floats}
 
     def _decode(self, **changes):
         fields = {name: a for name, a in (self.fields | changes).items() if name != "permutation"}
@@ -40,14 +40,15 @@ class Case:
         [field] = [field for field in self.w.format.fields if field.name == name]
         return self.w.shape[-1] if field.per_row else self.w.format.block_size // field.count
 
-    def _slope(self, name):
+    def _slope(self, name, dtype):
         """On either side of zero, the weights are linear in each field but a divisor."""
-        values = self.fields[name].astype(np.float64)
+        given = self.fields[name]  # The floats, or their bits.
+        values = given.view(dtype).astype(np.float64)
         each = values.repeat(self._span(name), -1)[..., : self.w.shape[-1]]
         if name == "divisor":
             return -self.dense / each
         one, zero = (
-            self._decode(**{name: np.copysign(size, values).astype(self.fields[name].dtype)})
+            self._decode(**{name: np.copysign(size, values).astype(dtype).view(given.dtype)})
             for size in (1, 0)
         )
         return (one - zero) * np.copysign(1, each)
