@@ -20,12 +20,13 @@ import qjax
 
 FORMAT = "affine3_g32_zero_f16"
 CALIBRATION_TOKENS = 8192
-LEARNING_RATE = 3e-3  # Of a scale's logarithm, since scales differ widely in size.
+LEARNING_RATE = 4e-3  # Of a scale's logarithm, since scales differ widely in size.
 
 
 def distill(model, params, qparams, pieces: np.ndarray, steps: int):
     """`qparams`, with scales that were trained on one of `pieces` at each step."""
-    start = qjax.scales(qparams)
+    # The output layer has 8 bits, and steps that suit the others would add to its small error.
+    start = qjax.scales({n: w if n.startswith("blk.") else None for n, w in qparams.items()})
     optimizer = optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, steps), b2=0.99)
 
     def student(qparams, start, logarithms):
@@ -73,7 +74,7 @@ def main(_: list[str]) -> None:
 
 if __name__ == "__main__":
     flags.DEFINE_string("model", None, "A GGUF file of a float Llama or GPT-2.", required=True)
-    flags.DEFINE_string("text", None, "To train on: some 50,000 tokens.", required=True)
+    flags.DEFINE_string("text", None, "To train on: some 50,000 varied tokens.", required=True)
     flags.DEFINE_string("output", None, "The safetensors file to write.", required=True)
     flags.DEFINE_string("format", FORMAT, "Of most weights.")
     flags.DEFINE_integer("steps", 200, "Each is one piece of the text.", lower_bound=1)
