@@ -13,7 +13,7 @@ _MOVED = {
     "_options": "_ops.options",
     "_pallas_call": "_ops.pallas_call",
     "_qmatmul": "_ops.qmatmul",
-    "_quantize": "_ops.quantize",
+    "_quantize": "_ops.fake_quantize",  # Which has `quantize` too.
     "_shard": "formats.qarray.shard",
     "_stack": "formats.qarray.join",
     "_take": "_ops.take",
