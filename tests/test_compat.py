@@ -98,12 +98,12 @@ def test_a_new_primitive_in_qjaxs_own_kernel():
     change = """
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-new_p, rem = Primitive("remainder2"), jax.lax.rem
+new_p, div = Primitive("quotient"), jax.lax.div
 new_p.def_abstract_eval(lambda x, y: x)
-mlir.register_lowering(new_p, mlir.lower_fun(rem, multiple_results=False))
-jax.lax.rem = new_p.bind
+mlir.register_lowering(new_p, mlir.lower_fun(div, multiple_results=False))
+jax.lax.div = new_p.bind
 """
-    run(change, _FALLS_BACK, "remainder2")
+    run(change, _FALLS_BACK, "quotient")
 
 
 @pytest.mark.slow
