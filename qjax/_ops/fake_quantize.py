@@ -15,6 +15,7 @@ from qjax.formats.format import Format
 from qjax.formats.qarray import QArray, is_qarray
 from qjax.formats.qarray.axes import Parts
 from qjax.formats.qarray.convert import dequantize
+from qjax.formats.qarray.floats import with_tangent_of
 from qjax.formats.qarray.layout import gathered
 from qjax.formats.qarray.permutation import ColumnOrder
 from qjax.formats.qarray.views import is_permuted, permutations_of
@@ -98,14 +99,4 @@ def _with_values(weights: jax.Array, rounded: jax.Array, format: Format) -> jax.
     rounded = rounded.astype(weights.dtype)
     if any((sharding := jax.typeof(weights).sharding).spec):
         rounded = jax.reshard(rounded, sharding)
-    return _straight_through(weights, rounded)
-
-
-@jax.custom_jvp
-def _straight_through(weights: jax.Array, rounded: jax.Array) -> jax.Array:
-    return rounded
-
-
-@_straight_through.defjvp
-def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _straight_through(*primals), tangents[0]
+    return with_tangent_of(rounded, weights)

@@ -75,7 +75,7 @@ def read_floats(matrices: Storage) -> dict[str, jax.Array]:
     for field in float_fields(matrices.format):
         values = _as_float32(field, _unpacked(matrices.format, field, matrices._words))
         if (leaf := matrices._words.get(leaf_name(field))) is not None:
-            values = _with_tangent_of(values, leaf)
+            values = with_tangent_of(values, leaf)
         found[field.name] = _by_row(matrices, field, values)
     return found
 
@@ -110,7 +110,7 @@ def _replaced(matrices: Storage, floats: Mapping[str, jax.Array]) -> tuple[Words
         tiled = functools.partial(_tiled_as, matrices, field, old)
         given, is_given = tiled(values), tiled(jnp.ones(values.shape, bool))
         if leaf_name(field) in matrices._words:
-            words[leaf_name(field)] = _with_tangent_of(jnp.zeros_like(given), given)
+            words[leaf_name(field)] = with_tangent_of(jnp.zeros_like(given), given)
         elif field not in differentiable_fields(format):
             given = refuse_gradient(given, _no_derivative(format, field))
         # What is as it was keeps its bits, which a conversion may not do for NaNs and subnormals.
@@ -132,13 +132,14 @@ def _no_derivative(format: Format, field: Field) -> str:
 
 
 @jax.custom_jvp
-def _with_tangent_of(values: jax.Array, other: jax.Array) -> jax.Array:
+def with_tangent_of(values: jax.Array, other: jax.Array) -> jax.Array:
+    """`values`, with the derivative of `other`: the straight-through estimator."""
     return values
 
 
-@_with_tangent_of.defjvp
+@with_tangent_of.defjvp
 def _with_tangent_of_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _with_tangent_of(*primals), tangents[1]
+    return with_tangent_of(*primals), tangents[1]
 
 
 def _unpacked(format: Format, field: Field, words: Words) -> jax.Array:
