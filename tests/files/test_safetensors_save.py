@@ -230,7 +230,7 @@ def deleted():
         (lambda: {"a": np.array([None])}, TypeError, "'a': its dtype is object"),
         (lambda: {"a": np.zeros((1,) * 17)}, ValueError, "'a': .*17 axes; the limit is 16"),
         (lambda: {"a": deleted()}, ValueError, "'a': it has been deleted"),
-        (lambda: {"w": jax.eval_shape(lambda: weights((5, 64))[0])}, TypeError, "'w': .*no values"),
+        (lambda: jax.eval_shape(dict, w=weights((5, 64))[0]), TypeError, "'w': .*no values"),
         (
             lambda: {"w": jax.tree.map(lambda a: a.astype(np.int16), weights((5, 64))[0])},
             ValueError,
