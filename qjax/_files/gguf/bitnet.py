@@ -32,7 +32,7 @@ def rows(source: Source, start: int, shape: tuple[int, ...], k: int) -> RowReade
         block, skipped = divmod(first * k, size)
         data = blocks(block, -(-(skipped + count * k) // size))
         if k % size:
-            codes = _unpacked(data).ravel()[skipped : skipped + count * k].reshape(count, k)
+            codes = unpacked(data).ravel()[skipped : skipped + count * k].reshape(count, k)
             data = _packed(np.pad(codes, ((0, 0), (0, -k % size))))
         return np.hstack([np.tile(scale, (count, 1)), data.reshape(count, -1)])
 
@@ -48,12 +48,12 @@ def tensor_bytes(name: str, w: QArray) -> np.ndarray:
             "tensor. Requantize it to tq2_0, or to another of ggml's formats."
         )
     if w.shape[-1] % I2_S.block_size:
-        data = _packed(_unpacked(data).reshape(len(data), -1)[:, : w.shape[-1]])
+        data = _packed(unpacked(data).reshape(len(data), -1)[:, : w.shape[-1]])
     return np.concatenate([data.ravel(), np.pad(heads[0], (0, _TAIL_BYTES - _SCALE_BYTES))])
 
 
-def _unpacked(data: np.ndarray) -> np.ndarray:
-    return data.reshape(-1, 1, I2_S.block_bytes) >> _SHIFTS & 3
+def unpacked(data: np.ndarray, block_size: int = I2_S.block_size) -> np.ndarray:
+    return data.reshape(-1, 1, block_size // len(_SHIFTS)) >> _SHIFTS & 3
 
 
 def _packed(codes: np.ndarray) -> np.ndarray:

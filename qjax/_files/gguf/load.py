@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax._files.gguf import bitnet, rotations, scales, tensor_types
+from qjax._files.gguf import bitnet, bitnet_arm, rotations, scales, tensor_types
 from qjax._files.gguf.header import Entry, read_header
 from qjax._files.model import Listing, Model, on_device
 from qjax._files.source import Source, reading
@@ -102,7 +102,7 @@ class GGUFModel(Model):
 
 
 def load_gguf(path: str | os.PathLike[str]) -> Model:
-    """Opens a GGUF file, or all the shards of which it is one, and reads only the headers.
+    """Opens a GGUF file, or all the shards of which it is one, and reads each tensor on demand.
 
     The result maps names to tensors, and has the file's keys and values as `.metadata`. A tensor in
     a block format is a QArray `[..., N, K]`, and any other an array of its own type. A `.scale`
@@ -128,7 +128,7 @@ def open_gguf(path: str) -> GGUFModel:
             f"Cannot read {path!r}: its shards hold {len(entries)} tensors, not {expected!s:.20}. "
             "Check that they all come from one model."
         )
-    return GGUFModel(metadata, entries)
+    return GGUFModel(metadata, entries | bitnet_arm.misordered(entries))
 
 
 def is_shard(path: str | os.PathLike[str]) -> bool:
