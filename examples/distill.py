@@ -1,6 +1,8 @@
 """Quantizes a model to 3 bits, and trains its scales alone to predict what the float model does.
 
-python examples/distill.py --model=SmolLM2-135M-f16.gguf --text=train.txt --output=out.safetensors
+python examples/distill.py --model=SmolLM2-135M-f16.gguf --text=sample.txt --output=out.safetensors
+
+The text serves for calibration only. The scales train on what the model itself writes.
 """
 
 import functools
@@ -12,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import app, flags
-from language_models import divergence, in_pieces, model_of
+from language_models import decoder_of, divergence, in_pieces, model_of, sample
 from tqdm import tqdm
 from vocabulary import Vocabulary
 
@@ -20,14 +22,33 @@ import qjax
 
 FORMAT = "affine3_g32_zero_f16"
 CALIBRATION_TOKENS = 8192
-LEARNING_RATE = 4e-3  # Of a scale's logarithm, since scales differ widely in size.
+STEPS, CONTEXT = 200, 512
+LEARNING_RATE = 3e-3  # Of a scale's logarithm, since scales differ widely in size.
+MOMENTUM = 0.5  # Adam's usual 0.9 gains much less on batches this small.
+SAMPLING_BATCH = 32
 
 
-def distill(model, params, qparams, pieces: np.ndarray, steps: int):
-    """`qparams`, with scales that were trained on one of `pieces` at each step."""
+def own_text(decoder, params, pieces: int, context: int) -> np.ndarray:
+    """What the model writes after random tokens, which is as varied as what it has learnt."""
+    vocabulary = len(params["token_embd.weight"])
+    prompts = np.random.default_rng(0).integers(vocabulary, size=(pieces, 1), dtype=np.int32)
+    keys = jax.random.split(jax.random.key(0), pieces)
+    write = jax.vmap(functools.partial(sample, decoder, context), (None, 0, 0))
+    packed = qjax.quantize_params(write, params, prompts, keys, format="q8_0")
+    write, written = jax.jit(qjax.lift(write)), []
+    with qjax.options(activations="int8"):
+        for first in tqdm(range(0, pieces, SAMPLING_BATCH), "sampling", unit="batch", disable=None):
+            batch = slice(first, first + SAMPLING_BATCH)
+            written.append(np.asarray(write(packed, prompts[batch], keys[batch])))
+    return np.concatenate(written)
+
+
+def distill(model, params, qparams, pieces: np.ndarray):
+    """`qparams`, with scales that were trained for one step on each of `pieces`."""
     # The output layer has 8 bits, and steps that suit the others would add to its small error.
     start = qjax.scales({n: w if n.startswith("blk.") else None for n, w in qparams.items()})
-    optimizer = optax.adam(optax.cosine_decay_schedule(LEARNING_RATE, steps), b2=0.99)
+    schedule = optax.cosine_decay_schedule(LEARNING_RATE, len(pieces))
+    optimizer = optax.adam(schedule, b1=MOMENTUM, b2=0.99)
 
     def student(qparams, start, logarithms):
         scales = jax.tree.map(lambda scale, change: scale * jnp.exp(change), start, logarithms)
@@ -44,9 +65,8 @@ def distill(model, params, qparams, pieces: np.ndarray, steps: int):
         return optax.apply_updates(logarithms, updates), state, value
 
     logarithms, teacher = jax.tree.map(jnp.zeros_like, start), jax.jit(model)
-    state, shuffled = optimizer.init(logarithms), np.random.default_rng(0).permutation(pieces)
-    for number in (bar := tqdm(range(steps), "distilling", unit="step", disable=None)):
-        tokens = shuffled[number % len(pieces)]
+    state = optimizer.init(logarithms)
+    for tokens in (bar := tqdm(pieces, "distilling", unit="step", disable=None)):
         true = teacher(params, tokens)
         logarithms, state, value = step(logarithms, state, qparams, start, tokens, true)
         bar.set_postfix(KL=float(value))
@@ -60,23 +80,21 @@ def main(_: list[str]) -> None:
         model = model_of(file.metadata)
         params = {name: qjax.dequantize(w, jnp.float32) for name, w in file.items()}
         tokens = Vocabulary(file.metadata).encode(Path(options.text).read_text("utf-8-sig"))
-        pieces = in_pieces(tokens, options.context)
         batches = [(piece,) for piece in in_pieces(tokens[:CALIBRATION_TOKENS], options.context)]
         qparams = qjax.quantize_params(
-            model, params, pieces[0], format=options.format, calibration=batches
+            model, params, *batches[0], format=options.format, calibration=batches
         )
-        qjax.save_safetensors(
-            options.output, distill(model, params, qparams, pieces, options.steps)
-        )
+        pieces = own_text(decoder_of(file.metadata), params, options.steps, options.context)
+        qjax.save_safetensors(options.output, distill(model, params, qparams, pieces))
     except (OSError, ValueError) as error:
         sys.exit(str(error))
 
 
 if __name__ == "__main__":
     flags.DEFINE_string("model", None, "A GGUF file of a float Llama or GPT-2.", required=True)
-    flags.DEFINE_string("text", None, "To train on: some 50,000 varied tokens.", required=True)
+    flags.DEFINE_string("text", None, "To calibrate on: some 8,000 tokens.", required=True)
     flags.DEFINE_string("output", None, "The safetensors file to write.", required=True)
     flags.DEFINE_string("format", FORMAT, "Of most weights.")
-    flags.DEFINE_integer("steps", 200, "Each is one piece of the text.", lower_bound=1)
-    flags.DEFINE_integer("context", 256, "The tokens in each piece.", lower_bound=1)
+    flags.DEFINE_integer("steps", STEPS, "Each is on one piece of text.", lower_bound=1)
+    flags.DEFINE_integer("context", CONTEXT, "The tokens in each piece.", lower_bound=2)
     app.run(main)

@@ -13,7 +13,7 @@ from absl import flags
 import examples
 import qjax
 from benchmarks.support import real_model
-from examples.language_models import divergence, in_pieces, model_of
+from examples.language_models import decoder_of, divergence, in_pieces, model_of
 from examples.vocabulary import Vocabulary
 
 FILES = {"SmolLM2": real_model.gguf_path, "GPT-2": real_model.gpt2_gguf_path}
@@ -50,6 +50,7 @@ class LanguageModel:
         self.path = FILES[name]()
         file = qjax.load_gguf(self.path)
         self.apply, self.vocabulary = model_of(file.metadata), Vocabulary(file.metadata)
+        self.decoder = decoder_of(file.metadata)
         self.params = {name: qjax.dequantize(w, jnp.float32) for name, w in file.items()}
         self._dense = jax.jit(self.apply)
         seen = self.pieces(manual(600))[:CALIBRATION_PIECES]
