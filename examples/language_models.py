@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,20 @@ Params = Mapping[str, jax.Array]
 KeysAndValues = tuple[jax.Array, jax.Array]  # Each `[heads, positions, size]`.
 
 
+class Outputs(NamedTuple):
+    logits: jax.Array  # [tokens, vocabulary]
+    hidden_states: jax.Array  # [layers, tokens, width]
+    cache: list[KeysAndValues]
+
+
 def model_of(metadata: Mapping) -> Callable[[Params, jax.Array], jax.Array]:
     """A function from the tensors and some tokens to their logits, `[tokens, vocabulary]`."""
     decoder = decoder_of(metadata)
-    return lambda params, tokens: decoder(params, tokens)[0]
+    return lambda params, tokens: decoder(params, tokens).logits
 
 
-def decoder_of(metadata: Mapping) -> Callable[..., tuple[jax.Array, list[KeysAndValues]]]:
-    """The same with a KV cache, which it returns too, and the position of the first token."""
+def decoder_of(metadata: Mapping) -> Callable[..., Outputs]:
+    """The same with all outputs. It may take a KV cache, and the position of the first token."""
     architecture = metadata.get("general.architecture")
     config = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     if architecture not in ("llama", "gpt2") or config.get("expert_count"):
@@ -57,17 +64,21 @@ def decoder_of(metadata: Mapping) -> Callable[..., tuple[jax.Array, list[KeysAnd
             return x + linear("ffn_down", jax.nn.gelu(hidden)), cached
         return x + linear("ffn_down", jax.nn.silu(linear("ffn_gate", normed)) * hidden), cached
 
-    def decoder(params: Params, tokens: jax.Array, cache=None, start=0):
+    def decoder(params: Params, tokens: jax.Array, cache=None, start=0) -> Outputs:
+        if len(tokens) > (most := config["context_length"]):
+            raise ValueError(f"The model takes a context of {most} tokens, not {len(tokens)}.")
         x = params["token_embd.weight"][tokens]
         if architecture == "gpt2":
             x += jax.lax.dynamic_slice_in_dim(params["position_embd.weight"], start, len(tokens))
         cache, stretches = list(cache or [None] * layers), params.get("rope_freqs.weight", 1.0)
+        states = []
         for number in range(layers):
             prefix = f"blk.{number}."
             own = {n.removeprefix(prefix): w for n, w in params.items() if n.startswith(prefix)}
             x, cache[number] = layer(own, x, stretches, cache[number], start)
+            states.append(x)
         output = params.get("output.weight", params["token_embd.weight"])
-        return normalize(params, "output_norm", x) @ output.T, cache
+        return Outputs(normalize(params, "output_norm", x) @ output.T, jnp.stack(states), cache)
 
     return decoder
 
@@ -103,9 +114,10 @@ def sample(decoder, length: int, params: Params, prompt: jax.Array, key: jax.Arr
         # One random number a token, where `categorical` would draw one for each of the vocabulary.
         chances = jax.nn.softmax(logits[-1])
         token = jax.random.choice(jax.random.fold_in(key, position), len(chances), (1,), p=chances)
-        return decoder(params, token, cache, position), token[0]
+        logits, _, cache = decoder(params, token, cache, position)
+        return (logits, cache), token[0]
 
-    logits, cache = decoder(params, prompt)
+    logits, _, cache = decoder(params, prompt)
     room = (0, 0), (0, length - len(prompt)), (0, 0)
     state = logits[-1:], jax.tree.map(lambda cached: jnp.pad(cached, room), cache)
     return jnp.append(prompt, jax.lax.scan(write, state, jnp.arange(len(prompt), length))[1])

@@ -29,7 +29,8 @@ def main():
         before, start = model.quantized(format=_FORMAT.value), time.perf_counter()
         pieces = distill.own_text(model.decoder, model.params, _STEPS.value, distill.CONTEXT)
         sampled = time.perf_counter()
-        trained = jax.block_until_ready(distill.distill(model.apply, model.params, before, pieces))
+        trained = distill.distill(model.decoder, model.params, before, pieces)
+        jax.block_until_ready(trained)
         seconds = f"{sampled - start:.0f}", f"{time.perf_counter() - sampled:.0f}"
         with tempfile.TemporaryDirectory() as folder:
             qjax.save_safetensors(path := Path(folder, "trained.safetensors"), trained)

@@ -1,7 +1,9 @@
 """examples/budget.py and examples/distill.py, and the models that they share."""
 
+import importlib
 import re
 import subprocess
+from pathlib import Path
 
 import gguf
 import jax
@@ -10,7 +12,7 @@ import pytest
 
 import qjax
 from benchmarks.support import real_model
-from examples.language_models import divergence, in_pieces, model_of
+from examples.language_models import decoder_of, divergence, in_pieces, model_of, sample
 from examples.vocabulary import Vocabulary
 from tests.support.operands import output_of, start_python
 
@@ -74,6 +76,28 @@ def test_the_models_are_those_of_llama_cpp(path_of, text):
     assert_llama_cpp_agrees(path_of(), text, 5e-3)
 
 
+@pytest.mark.parametrize("path_of", [real_model.gguf_path, real_model.gpt2_gguf_path])
+def test_a_kv_cache_leaves_the_logits_as_they_are(path_of):
+    model, params, pieces = opened(path_of())
+    decoder, tokens = decoder_of(qjax.load_gguf(path_of()).metadata), pieces[0, :8]
+    cache = decoder(params, pieces[1, :12]).cache  # What lies ahead of a token must not count.
+    for start in range(0, 8, 2):
+        logits, _, cache = decoder(params, tokens[start : start + 2], cache, start)
+    np.testing.assert_allclose(logits, model(params, tokens)[-2:], atol=1e-3)
+
+
+def test_sampled_tokens_are_as_likely_as_the_model_expects():
+    model, params, pieces = opened(path := real_model.gpt2_gguf_path())
+    decoder, prompt = decoder_of(qjax.load_gguf(path).metadata), pieces[0, :2]
+    keys, surprises = jax.random.split(jax.random.key(0), 16), []
+    for tokens in jax.vmap(lambda key: sample(decoder, 32, params, prompt, key))(keys):
+        assert (tokens[:2] == prompt).all()
+        chances = jax.nn.log_softmax(model(params, tokens)[1:-1])
+        entropy = -(np.exp(chances) * chances).sum(-1)
+        surprises += list(-chances[np.arange(30), tokens[2:]] - entropy)
+    assert abs(np.mean(surprises)) < 0.4  # About three standard errors.
+
+
 def test_llama_cpp_runs_the_file_of_a_budget(small, text, tmp_path):
     output = tmp_path / "output.gguf"
     flags = f"--model={small}", f"--text={text}", f"--output={output}", "--context=64"
@@ -83,7 +107,7 @@ def test_llama_cpp_runs_the_file_of_a_budget(small, text, tmp_path):
     assert_llama_cpp_agrees(output, text, 0.02)
 
 
-def test_distilled_scales_are_saved_and_are_better(small, text, tmp_path):
+def test_distilled_scales_are_saved_and_are_better(small, text, tmp_path, monkeypatch):
     output = tmp_path / "output.safetensors"
     flags = f"--model={small}", f"--text={text}", f"--output={output}", "--context=64"
     output_of(start_python("examples/distill.py", *flags, "--steps=12"))
@@ -91,6 +115,10 @@ def test_distilled_scales_are_saved_and_are_better(small, text, tmp_path):
     trained = qjax.load_safetensors(output).restore(params)
     options = {"format": "affine3_g32_zero_f16", "calibration": [(piece,) for piece in pieces]}
     before = qjax.quantize_params(model, params, pieces[0], **options)
-    true = model(params, pieces[0])
-    old, new = (divergence(qjax.lift(model)(p, pieces[0]), true) for p in (before, trained))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    decoder = decoder_of(qjax.load_gguf(small).metadata)
+    seen = importlib.import_module("distill").own_text(decoder, params, 12, 64)
+    logits = jax.vmap(model, (None, 0))
+    true = logits(params, seen)
+    old, new = (divergence(qjax.lift(logits)(p, seen), true) for p in (before, trained))
     assert new < 0.8 * old
